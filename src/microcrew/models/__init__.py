@@ -1,0 +1,1 @@
+"""Reaching a model: providers, wire formats, transports, pacing and retries."""

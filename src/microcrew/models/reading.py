@@ -1,0 +1,115 @@
+"""Reading what a model wrote: its reasoning, its arguments, and calls that it put in its text."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from microcrew.records.codec import clip, mend
+from microcrew.records.messages import Message, ToolCall
+
+_DECODER = json.JSONDecoder(strict=False)  # models put raw line breaks inside strings
+_OPENING = re.compile(r"\s*(?:```(?:json|xml|tool_call)?\s*)?(<tool_call>|<function=([\w-]+)>)?\s*")
+_CLOSING = re.compile(r"\s*(?:</tool_call>|</function>)?\s*(?:```(?!\w))?[\s,;]*")
+_TAG = re.compile(r"(?:^|(?<=[.:!]))[ \t]*<(?:tool_call>|function=)", re.MULTILINE)
+
+
+def text_of(content: Any) -> str:
+    """The text in a content field, whether that is a string, typed parts or null."""
+    if isinstance(content, list):
+        return "".join(map(text_of, content))
+    if isinstance(content, dict):
+        return text_of(content.get("text")) if content.get("type", "text") in ("text", "output_text") else ""
+    return "" if content is None else mend(str(content))
+
+
+def tool_call(name: Any, arguments: Any, id: Any = "", opaque: Any = None) -> ToolCall:
+    """A call whose arguments came as an object, as JSON encoded once or twice, or not at all."""
+    name, id, value = text_of(name), text_of(id), arguments
+    try:
+        while isinstance(value, str) and value.strip():
+            value = _DECODER.decode(value)
+        if value and not isinstance(value, dict | str):
+            raise ValueError("it is another kind of value")
+        value = json.loads(mend(json.dumps(value, ensure_ascii=False))) if isinstance(value, dict) else {}
+    except (ValueError, RecursionError) as error:
+        problem = f"The arguments are not a JSON object ({error}): {clip(mend(str(arguments)), 200)}"
+        return ToolCall(name, {}, id, problem, opaque)
+    return ToolCall(name, value, id, opaque=opaque)
+
+
+def tidy(message: Message, tools: Collection[str]) -> Message:
+    """Move reasoning out of a reply's text, and turn calls written there into real ones."""
+    thought, text = split_reasoning(message.content)
+    calls = message.tool_calls
+    if tools and not calls:
+        text, calls = written_calls(text, tools)
+    reasoning = "\n".join(filter(None, (message.reasoning, thought)))
+    return replace(message, content=text.strip(), tool_calls=calls, reasoning=reasoning)
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """Reasoning, and the rest. A tag that the answer only mentions stays where it is."""
+    before, tag, after = text.partition("</think>")
+    if text.lstrip().startswith("<think>"):
+        return before.lstrip().removeprefix("<think>").strip(), after
+    # Some chat templates write the opening tag themselves. A mention has quotes, or a sentence, around it.
+    mentioned = before.endswith(("`", '"', "'")) or (before.endswith(" ") and after[:1] in " .,;:)")
+    if tag and "<think>" not in before and not mentioned:
+        return before.strip(), after
+    return "", text
+
+
+def written_calls(text: str, tools: Collection[str]) -> tuple[str, tuple[ToolCall, ...]]:
+    """The text before the calls that a reply clearly makes, and those calls. What follows them is invented."""
+    for tag in _TAG.finditer(text):
+        before = text[: tag.start()]
+        calls, rest = _calls_at(text, tag.start())
+        in_fence = before.count("```") % 2 and not _OPENING.fullmatch(before)
+        in_sentence = before[-1:] not in ("", "\n") and rest
+        if calls and not in_fence and not in_sentence:
+            return "" if _OPENING.fullmatch(before) else before, calls
+    calls, rest = _calls_at(text, 0)
+    if calls and all(call.name in tools for call in calls) and (not rest or rest.startswith(("Observation", "<"))):
+        return "", calls
+    return text, ()
+
+
+def _calls_at(text: str, position: int) -> tuple[tuple[ToolCall, ...], str]:
+    """The calls that follow one another from a position, and the text after them."""
+    calls: list[ToolCall] = []
+    while opening := _OPENING.match(text, position):
+        value, end = None, opening.end()
+        with suppress(ValueError, RecursionError):
+            value, end = _DECODER.raw_decode(text, end)
+        if opening[2] and value is not None:
+            value = {"name": opening[2], "arguments": value}
+        found = [_as_call(item) for item in (value if isinstance(value, list) else [value])]
+        if found and all(found):
+            calls += filter(None, found)
+        elif opening[1] and text[opening.end() :].startswith(("{", "[")):
+            body = text[opening.end() :].partition("</tool_call>")[0]
+            named = re.search(r'"name"\s*:\s*"([\w-]+)"', body)
+            problem = f"The call is not a JSON object with a name and arguments: {clip(body, 200)}"
+            calls.append(ToolCall(opening[2] or (named[1] if named else "unknown"), problem=problem))
+            end = opening.end() + len(body)
+        else:
+            break
+        position = closing.end() if (closing := _CLOSING.match(text, end)) else end
+    return tuple(calls), text[position:].strip()
+
+
+def _as_call(value: Any) -> ToolCall | None:
+    if isinstance(value, dict) and isinstance(value.get("function"), dict):
+        value = value["function"]
+    if (
+        isinstance(value, dict)
+        and "name" in value
+        and value.keys() <= {"name", "arguments", "parameters", "id", "type"}
+    ):
+        return tool_call(value["name"], value.get("arguments", value.get("parameters")))
+    return None

@@ -1,0 +1,1 @@
+"""Plain data: messages, calls, events, usage and errors."""

@@ -1,0 +1,97 @@
+"""The calls that cross the `perform` seam, and what they give back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from microcrew.records.errors import ConfigError
+from microcrew.records.messages import Message, ToolSpec
+
+# Where a node runs: names from the top down. A number after a name is that node's
+# loop round (from 1), map item (from 0), or which of an agent's tool calls led here.
+Path = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """Ask the node's model. Gives a `Reply`."""
+
+    path: Path
+    messages: tuple[Message, ...]
+    tools: tuple[ToolSpec, ...] = ()
+    schema: dict[str, Any] | None = None  # for the answer; never set together with tools
+    known: int = 0  # how many of the messages the node's earlier calls held
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """Run one of the node's tools. Gives a `ToolResult`."""
+
+    path: Path
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""
+    approve: bool = False
+
+
+@dataclass(frozen=True)
+class StepCall:
+    """Run a step's function. Gives its value."""
+
+    path: Path
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Ask:
+    """Put a question to a person. Gives the answer's text."""
+
+    path: Path
+    text: str
+
+
+Call = ModelCall | ToolUse | StepCall | Ask
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """A tool's result as text, whole."""
+
+    text: str
+    failed: bool = False
+
+
+@dataclass(frozen=True)
+class Question:
+    """Something that only a person can settle. An approval takes `True` or `False`; any other takes text."""
+
+    id: str
+    text: str
+    node: str = ""
+    approval: bool = False
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The most that one run may spend. Replayed calls are free."""
+
+    tokens: int | None = None
+    requests: int | None = None
+    seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, limit in vars(self).items():
+            if limit is not None and not (isinstance(limit, int | float) and limit >= 0):
+                raise ConfigError(f"Budget({name}={limit!r}) is no limit. Give a number from 0 up, or None.")
+
+
+def address(path: Path) -> tuple[str, ...]:
+    """The node that a path leads to, whichever round or item it is in."""
+    return tuple(part for part in path if isinstance(part, str))
+
+
+def label(path: Path) -> str:
+    """A path for people to read, such as `review[2] / Critic`."""
+    return "".join(f" / {part}" if isinstance(part, str) else f"[{part}]" for part in path).removeprefix(" / ")

@@ -1,0 +1,1 @@
+"""Functions that a model can call: their schemas, and the checking of their arguments."""

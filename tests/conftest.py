@@ -1,0 +1,27 @@
+import os
+import shutil
+
+import pytest
+
+SETTINGS = ("MICROCREW_LLM", "MICROCREW_TOKEN", "OLLAMA_HOST", "NO_COLOR", "FORCE_COLOR")
+
+
+@pytest.fixture(autouse=True)
+def no_real_service(monkeypatch):
+    """Whatever keys the developer has, no test can reach a real provider."""
+    for name in list(os.environ):
+        if name in SETTINGS or name.endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a system program. Without it a test skips for a newcomer, and fails in CI."""
+
+    def find(name):
+        if path := shutil.which(name) or shutil.which(name, path="/usr/sbin"):
+            return path
+        reason = f"this test needs the program `{name}`; .ci/run shows how to install it"
+        return pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
+
+    return find
