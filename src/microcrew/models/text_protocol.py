@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import Any
 
 from microcrew.records.calls import ModelCall
-from microcrew.records.messages import Message
+from microcrew.records.messages import Message, Reply
+
+Send = Callable[[ModelCall, dict[str, Any]], Awaitable[Reply]]
 
 
 def as_text_protocol(call: ModelCall) -> ModelCall:
@@ -31,3 +35,8 @@ def as_text_protocol(call: ModelCall) -> ModelCall:
         )
         messages.insert(0, Message("system", f"{own}\n\n{rules}".strip()))
     return replace(call, messages=tuple(messages), tools=())
+
+
+async def converse(call: ModelCall, send: Send, constrain: bool) -> Reply:
+    """One turn of a conversation with tools. `constrain` says that the server is our own llama.cpp."""
+    return await send(as_text_protocol(call), {"stop": ["<tool_response>"]})
