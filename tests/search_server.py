@@ -14,7 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs
 
 PAGES = {
-    "Why the sea has tides": "The moon's gravity pulls the oceans into two bulges, so most coasts have two tides a day.",
+    "Why the sea has tides": "The moon's gravity pulls the sea into two bulges, so most coasts have two tides a day.",
     "Tidal power": "The Rance station in France has made electricity from tides since 1966. It gives 240 megawatts.",
     "How bees dance": "A honey bee's waggle dance tells the hive the direction and the distance of flowers.",
 }
@@ -64,10 +64,10 @@ class Handler(BaseHTTPRequestHandler):
 class Site(ThreadingHTTPServer):
     """`queries` and `fetched` record what was asked for. `routes` maps a path to a function of the handler."""
 
-    def __init__(self, pages):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, pages, host):
+        super().__init__((host, 0), Handler)
         self.pages, self.routes, self.queries, self.fetched, self.search_status = dict(pages), {}, [], [], 200
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"http://{host}:{self.server_port}"
         self.search_url = f"{self.url}/search"
 
     def address_of(self, title):
@@ -75,9 +75,9 @@ class Site(ThreadingHTTPServer):
 
 
 @contextmanager
-def search_server(pages=PAGES):
+def search_server(pages=PAGES, host="127.0.0.1"):
     """Serves `pages`, a dict of texts by title."""
-    with Site(pages) as site:
+    with Site(pages, host) as site:
         threading.Thread(target=site.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield site

@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import ssl
+import warnings
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Any
@@ -30,7 +31,8 @@ class Web:
         allow_private: bool | str | Sequence[str] = False,
         search_url: str | None = None,
     ) -> None:
-        self._ddgs, self._trafilatura = require("ddgs", "web"), require("trafilatura", "web")
+        with warnings.catch_warnings(action="ignore"):  # trafilatura warns about SOCKS, which we don't use
+            self._ddgs, self._trafilatura = require("ddgs", "web"), require("trafilatura", "web")
         self.max_results, self.timeout, self.max_bytes, self.search_url = max_results, timeout, max_bytes, search_url
         if isinstance(allow_private, bool):
             allow_private = ["0.0.0.0/0", "::/0"] if allow_private else []
@@ -75,7 +77,7 @@ class Web:
         body, kind, charset = await self._download(url)
         if "html" in kind:  # a page with no charset in its headers declares its own, which trafilatura reads
             page = body.decode(charset, "replace") if charset else body
-            text = await bridge.call(self._trafilatura.extract, page, include_comments=False)
+            text = await bridge.call(self._trafilatura.extract, page, include_comments=False, prune_xpath="//nav")
         else:
             text = body.decode(charset or "utf-8-sig", "replace")
         if not text:
@@ -83,7 +85,7 @@ class Web:
         return part_of(text, part)
 
     def _socket(self, target: tuple[Any, ...]) -> socket.socket:
-        """Every connection starts here, after the name is resolved, so no redirect or DNS answer gets round the check."""
+        """Every connection starts here, with its name resolved, so no redirect or DNS answer avoids the check."""
         family, kind, protocol, _, (address, *_) = target
         if not self.allows(address):
             raise PermissionError(0, f"{address} is a private address, which needs Web(allow_private=...)")

@@ -1,0 +1,93 @@
+"""`Data`: exact figures from a CSV file, and summaries of text too long for one prompt."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Literal
+
+from microcrew.records.errors import ConfigError, ToolError
+from microcrew.toolkits.files import Folder
+from microcrew.toolkits.sheet import AMOUNT, Sheet, loosely, read_sheet
+from microcrew.tools.tool import tool
+
+OPERATIONS: dict[str, Callable[[list[Decimal]], Any]] = {
+    "sum": sum,
+    "mean": statistics.mean,
+    "median": statistics.median,
+    "min": min,
+    "max": max,
+}
+
+
+class Data:
+    """The CSV and text files under `root`. `decimal` is "." or ",", for files that don't show which they use."""
+
+    def __init__(self, root: str | Path, *, encoding: str = "utf-8-sig", decimal: str | None = None) -> None:
+        if decimal not in (None, ".", ","):
+            raise ConfigError(f'`decimal` is "." or ",", not {decimal!r}.')
+        self._folder, self.decimal = Folder(root, encoding), decimal
+        self.tools = [self.describe_csv, self.aggregate_csv]
+
+    @tool
+    def describe_csv(self, path: str) -> str:
+        """Show the number of rows and the columns of a CSV file."""
+        sheet = read_sheet(self._folder.read(path), self.decimal)
+        columns = (f"{name or '(no name)'}: {_describe(sheet, index)}" for index, name in enumerate(sheet.header))
+        return "\n".join([f"{len(sheet.rows)} rows", *sheet.notes, *columns])
+
+    @tool
+    def aggregate_csv(
+        self,
+        path: str,
+        operation: Literal["sum", "mean", "median", "min", "max", "count"],
+        column: str,
+        group_by: str = "",
+    ) -> str:
+        """Calculate a figure from a column of a CSV file.
+
+        Args:
+            group_by: Another column, for a figure for each of its values. Leave out for one figure.
+        """
+        sheet = read_sheet(self._folder.read(path), self.decimal)
+        cells = sheet.cells(sheet.find(column))
+        values, unit = (dict.fromkeys(cells, Decimal(1)), "") if operation == "count" else sheet.numbers(cells)
+        key = sheet.find(group_by) if group_by else None
+        groups: dict[str, dict[int, str]] = {}
+        for line, row in sheet.rows.items():
+            name = "" if key is None else row[key] or "(empty)"
+            groups.setdefault(loosely(name), {})[line] = name
+        figures = []
+        for names in groups.values():
+            label = "" if key is None else f" for {' / '.join(dict.fromkeys(names.values()))}"
+            found = [values[line] for line in names if line in values]
+            figures.append(f"{operation} of {column}{label}: {_figure(operation, found, unit)}")
+        empty = [f"Rows left out for having no {column}: {gaps}"] if (gaps := len(sheet.rows) - len(cells)) else []
+        return "\n".join([*sheet.notes, *empty, *figures]) or "The file has no rows."
+
+
+def _figure(operation: str, numbers: list[Decimal], unit: str) -> str:
+    if operation == "count":
+        return str(len(numbers))
+    if not numbers:
+        return "no values"
+    value = OPERATIONS[operation](numbers)
+    return f"{Decimal(f'{value:.12g}' if operation == 'mean' else value).normalize():f} {unit}".strip()
+
+
+def _describe(sheet: Sheet, index: int) -> str:
+    cells = sheet.cells(index)
+    empty = f"; {gaps} empty" if (gaps := len(sheet.rows) - len(cells)) else ""
+    counts = Counter(cells.values())
+    common = ", ".join(f"{value[:40]!r} ({count})" for value, count in counts.most_common(5))
+    text = f"text; {len(counts)} different, such as {common}{empty}" if cells else "empty"
+    if sum(bool(AMOUNT.fullmatch(cell)) for cell in cells.values()) <= len(cells) / 2:
+        return text
+    try:
+        values, unit = sheet.numbers(cells)
+    except ToolError as error:
+        return f"{text}. {error}"
+    return f"numbers; {', '.join(f'{name} {_figure(name, [*values.values()], unit)}' for name in OPERATIONS)}{empty}"

@@ -1,0 +1,140 @@
+import asyncio
+import os
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from microcrew.records.errors import ConfigError, ToolError
+from microcrew.toolkits import MCP
+
+SERVER = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
+STDIO = [*SERVER, "stdio"]
+
+
+def named(toolkit):
+    return {each.name: each for each in toolkit.tools}
+
+
+def alive(pid):
+    try:
+        os.kill(int(pid), 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+@pytest.fixture(scope="module")
+def url():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as port,
+        subprocess.Popen([*SERVER, str(port.fileno())], pass_fds=[port.fileno()]) as process,
+    ):
+        yield f"http://127.0.0.1:{port.getsockname()[1]}/mcp"
+        process.kill()
+
+
+@pytest.fixture(scope="module", params=["stdio", "http"])
+def tools(request, url):
+    with MCP(shlex.join(STDIO) if request.param == "stdio" else url) as toolkit:
+        yield named(toolkit)
+
+
+def test_every_page_of_tools_is_offered_with_its_schema(tools):
+    assert len(tools) == 12
+    assert (tools["add"].description, tools["add"].parameters["required"]) == ("Add two numbers.", ["a", "b"])
+    assert tools["add"].run(a=2, b="3") == "5"
+
+
+def test_an_error_result_reaches_the_model_as_a_failure(tools):
+    result = asyncio.run(tools["refuse"].attempt({}))
+    assert result.failed
+    assert "The shop is closed" in result.text
+
+
+def test_names_that_services_refuse_become_valid_and_stay_apart(tools):
+    odd = {each.run() for name, each in tools.items() if name.startswith(("shop", "xxx"))}
+    assert odd == {"shop.list", "shop_list", "shop/list", "x" * 80}
+
+
+def test_a_picture_is_named_and_not_spelled_out(tools):
+    assert tools["picture"].run() == "A dot:\n[image: image/png]"
+
+
+def test_calls_come_from_any_event_loop_and_many_at_once(tools):
+    async def many():
+        return await asyncio.gather(*(tools["add"](a=n, b=n) for n in range(10)))
+
+    assert asyncio.run(many()) == asyncio.run(many()) == [str(2 * n) for n in range(10)]
+
+
+def test_a_call_that_hangs_times_out_and_the_next_one_works(tools):
+    tools["hang"].timeout = 0.2
+    assert "no result within 0.2 s" in asyncio.run(tools["hang"].attempt({})).text
+    assert tools["add"].run(a=1, b=1) == "2"
+
+
+def test_a_command_gets_only_the_variables_named_and_ends_on_close(monkeypatch):
+    from mcp import StdioServerParameters
+
+    monkeypatch.setenv("GROQ_API_KEY", "provider-key")
+    monkeypatch.setenv("SHOP_KEY", "the-shop-key")
+    target = StdioServerParameters(command=STDIO[0], args=STDIO[1:], env={"MODE": "test"})
+    with MCP(target, env=["SHOP_KEY"]) as toolkit:
+        tools = named(toolkit)
+        seen = [tools["variable"].run(name=name) for name in ("GROQ_API_KEY", "SHOP_KEY", "MODE")]
+        assert seen == ["unset", "the-shop-key", "test"]
+        with pytest.raises(ToolError, match=r"closed to \*\*\*"):
+            tools["refuse"].run()
+        assert alive(pid := tools["pid"].run())
+    assert not alive(pid)
+
+
+def test_a_token_a_prefix_and_approval_are_settings(url, monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", "sesame\n")
+    with MCP(url, token_env="SHOP_TOKEN", prefix="shop_", approve=True) as toolkit:
+        assert named(toolkit)["shop_authorization"].run() == "Bearer sesame"
+        assert all(each.approve for each in toolkit.tools)
+
+
+@pytest.mark.slow
+def test_a_server_that_dies_fails_that_call_and_is_started_again():
+    with MCP(STDIO) as toolkit:
+        with pytest.raises(ToolError, match="MCP server .* failed"):
+            named(toolkit)["crash"].run()
+        assert named(toolkit)["add"].run(a=1, b=2) == "3"
+
+
+@pytest.mark.slow
+def test_a_server_ends_quietly_with_a_program_that_never_closed_it():
+    code = f"from microcrew.toolkits import MCP; print(next(t for t in MCP({STDIO}).tools if t.name == 'pid').run())"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert not alive(done.stdout)
+    assert done.stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [
+        ("no-such-program --key hunter2", "No such file"),
+        ([sys.executable, "-c", "exit('the config is missing')"], "the config is missing"),
+        ([sys.executable, "-c", "import sys; sys.stdin.read()"], "no answer within 1 s"),
+        ("server 'unclosed", "command line"),
+        ("", "takes a URL"),
+    ],
+)
+def test_a_command_that_gives_no_server_says_why(target, cause):
+    with pytest.raises(ConfigError, match=cause) as caught:
+        MCP(target, start_timeout=1 if "answer" in cause else 30).tools
+    assert "hunter2" not in str(caught.value)
+
+
+def test_an_address_where_nothing_listens_is_named_without_its_key():
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(ConfigError, match="Can't connect to the MCP server 127.0.0.1") as caught:
+            MCP(f"http://127.0.0.1:{closed.getsockname()[1]}/mcp?key=hunter2").tools
+    assert "hunter2" not in str(caught.value)
