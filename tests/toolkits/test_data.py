@@ -5,7 +5,8 @@ from decimal import Decimal
 
 import pytest
 
-from microcrew.records.errors import ToolError
+from microcrew import Agent, Crew, ToolError
+from microcrew.testing import ScriptedLLM, call
 from microcrew.toolkits import Data
 
 CLEAN = "region,amount\nNorth,1250.50\nSouth,-40\nNorth,0.1\n"
@@ -147,3 +148,36 @@ def test_random_tables_in_any_locale_sum_exactly(sheet):
             writer.writerow([name, f"{amount:,.2f}".translate({ord(","): group, ord("."): mark})])
         (line,) = total(sheet(text.getvalue()))
         assert Decimal(line.split()[-1]) == sum(amounts), text.getvalue()
+
+
+def summarising(folder, text):
+    (folder / "log.txt").write_text(text)
+
+    def reply(request):
+        if request.agent == "Piece summariser":
+            return " ".join(word for word in request.prompt.split() if word.startswith("day"))
+        if request.agent == "Summary joiner":
+            return request.prompt
+        last = request.messages[-1]
+        return last.content if last.role == "tool" else call("summarise_file", message="log.txt")
+
+    with Crew(verbose=False) as crew:
+        llm = ScriptedLLM(reply)
+        Agent("Reader", "You read.", "Summarise log.txt.", tools=Data(folder, piece_size=100), llm=llm)
+    return crew, llm
+
+
+def test_long_text_is_summarised_in_pieces_on_the_callers_model_and_journal(tmp_path):
+    crew, llm = summarising(tmp_path, "".join(f"day{n} had {{rain}} and some wind.\n" for n in range(9)))
+    result = crew.run()
+    assert [node.name for node in crew.agents] == ["Reader"]
+    assert '["day0 day1 day2", "day3 day4 day5", "day6 day7 day8"]' in result.output
+    assert result.usage.requests == len(llm.requests) == 6
+    assert crew.run(resume=result).usage.requests == 0
+
+
+@pytest.mark.parametrize(("text", "cause"), [("x" * 4001, "41 pieces, over the limit of 40"), ("\n", "is empty")])
+def test_text_that_cannot_be_summarised_costs_no_request_and_the_model_is_told(tmp_path, text, cause):
+    crew, llm = summarising(tmp_path, text)
+    assert cause in crew.run().output
+    assert {request.agent for request in llm.requests} == {"Reader"}

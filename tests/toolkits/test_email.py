@@ -5,7 +5,8 @@ from email.message import EmailMessage
 
 import pytest
 
-from microcrew.records.errors import ConfigError, ToolError
+from microcrew import Agent, ConfigError, Crew, ToolError
+from microcrew.testing import ScriptedLLM, call
 from microcrew.toolkits import Email
 from tests.mail_server import ADDRESS, PASSWORD, mail_server
 
@@ -166,3 +167,12 @@ def test_each_server_brings_its_tools_and_only_sending_needs_approval():
     for servers in ({}, {"imap": "smtp://127.0.0.1"}, {"smtp": "127.0.0.1:port"}):
         with pytest.raises(ConfigError, match="HOST"):
             offered(**servers)
+
+
+@pytest.mark.parametrize("approved", [False, True])
+def test_an_agent_sends_only_what_a_person_approves(mail, approved):
+    llm = ScriptedLLM([call("send_email", to="a@example.test", subject="Hi", body="Text"), "Done."])
+    with Crew(llm=llm, verbose=False, on_question=lambda question: approved) as crew:
+        Agent("Mailer", "You send mail.", "Say hello.", tools=Email(**mail.settings()))
+    crew.run()
+    assert len(mail.sent) == approved

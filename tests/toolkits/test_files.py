@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from microcrew.records.errors import ToolError
+from microcrew import ToolError
 from microcrew.toolkits import Files
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from microcrew.records.errors import ConfigError, ToolError
+from microcrew import Agent, ConfigError, ToolError
+from microcrew.testing import ScriptedLLM, call
 from microcrew.toolkits import MCP
 
 SERVER = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
@@ -138,3 +139,9 @@ def test_an_address_where_nothing_listens_is_named_without_its_key():
         with pytest.raises(ConfigError, match="Can't connect to the MCP server 127.0.0.1") as caught:
             MCP(f"http://127.0.0.1:{closed.getsockname()[1]}/mcp?key=hunter2").tools
     assert "hunter2" not in str(caught.value)
+
+
+def test_an_agent_uses_a_servers_tools(url):
+    llm = ScriptedLLM([call("add", a=20, b=22), lambda request: request.messages[-1].content])
+    with MCP(url) as toolkit:
+        assert Agent("Adder", "You add.", "Add them.", tools=toolkit, llm=llm).run(verbose=False) == "42"

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from microcrew.records.errors import ToolError
+from microcrew import ToolError
 from microcrew.toolkits import Memory, Tasks
 
 pytestmark = pytest.mark.model

@@ -7,7 +7,7 @@ from datetime import date, timedelta
 
 import pytest
 
-from microcrew.records.errors import StoreError, ToolError
+from microcrew import StoreError, ToolError
 from microcrew.toolkits import Tasks
 
 

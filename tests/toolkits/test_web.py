@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from microcrew.records.errors import ConfigError, ToolError
+from microcrew import ConfigError, ToolError
 from microcrew.toolkits import Web
 from tests.search_server import PAGES, search_server
 

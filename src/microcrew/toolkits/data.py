@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextvars
+import re
 import statistics
 from collections import Counter
 from collections.abc import Callable
@@ -9,11 +11,16 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 
+from microcrew.agent import Agent
+from microcrew.crew import Crew
+from microcrew.engine.flow import Map
+from microcrew.engine.step import step
 from microcrew.records.errors import ConfigError, ToolError
 from microcrew.toolkits.files import Folder
 from microcrew.toolkits.sheet import AMOUNT, Sheet, loosely, read_sheet
 from microcrew.tools.tool import tool
 
+MAX_PIECES = 40  # whose summaries must fit in one prompt
 OPERATIONS: dict[str, Callable[[list[Decimal]], Any]] = {
     "sum": sum,
     "mean": statistics.mean,
@@ -26,11 +33,19 @@ OPERATIONS: dict[str, Callable[[list[Decimal]], Any]] = {
 class Data:
     """The CSV and text files under `root`. `decimal` is "." or ",", for files that don't show which they use."""
 
-    def __init__(self, root: str | Path, *, encoding: str = "utf-8-sig", decimal: str | None = None) -> None:
+    def __init__(
+        self, root: str | Path, *, encoding: str = "utf-8-sig", decimal: str | None = None, piece_size: int = 6000
+    ) -> None:
         if decimal not in (None, ".", ","):
             raise ConfigError(f'`decimal` is "." or ",", not {decimal!r}.')
+        if not (isinstance(piece_size, int) and piece_size >= 100):
+            raise ConfigError(f"`piece_size` is a number of characters from 100 up, not {piece_size!r}.")
         self._folder, self.decimal = Folder(root, encoding), decimal
-        self.tools = [self.describe_csv, self.aggregate_csv]
+        crew = contextvars.Context().run(
+            _summariser, self._folder, piece_size
+        )  # so that it joins no crew of the user's
+        self.summarise_file = crew.as_tool("summarise_file", "Summarise a text file. The message is its path alone.")
+        self.tools = [self.describe_csv, self.aggregate_csv, self.summarise_file]
 
     @tool
     def describe_csv(self, path: str) -> str:
@@ -67,6 +82,29 @@ class Data:
             figures.append(f"{operation} of {column}{label}: {_figure(operation, found, unit)}")
         empty = [f"Rows left out for having no {column}: {gaps}"] if (gaps := len(sheet.rows) - len(cells)) else []
         return "\n".join([*sheet.notes, *empty, *figures]) or "The file has no rows."
+
+
+def _summariser(folder: Folder, size: int) -> Crew:
+    """A crew, not a function, so that it has the caller's model, budget and journal."""
+
+    def split(*, message: str) -> list[str]:
+        if not (text := folder.read(message.strip()).strip()):
+            raise ToolError(f"{message!r} is empty.")
+        most = f".{{{size // 2},{size - 1}}}"  # a piece ends at a line's end if it can, and else between words
+        pieces = re.findall(rf"(?s).{{1,{size}}}\Z|{most}\n|{most}\s|.{{{size}}}", text)
+        if len(pieces) > MAX_PIECES:
+            raise ToolError(
+                f"{message!r} makes {len(pieces):,} pieces, over the limit of {MAX_PIECES}. Raise `piece_size`."
+            )
+        return pieces
+
+    role = "You write short, faithful summaries."
+    with Crew("Summary", verbose=False) as crew:
+        pieces = step(split)
+        with Map(name="Pieces") as each:
+            Agent("Piece summariser", role, "Summarise this piece of {message} in three sentences at most.")
+        pieces >> each >> Agent("Summary joiner", role, "Join these summaries of {message} into one. Cover them all.")
+    return crew
 
 
 def _figure(operation: str, numbers: list[Decimal], unit: str) -> str:

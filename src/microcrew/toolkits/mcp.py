@@ -115,7 +115,7 @@ class MCP:
             yield client
 
     async def _list(self, client: Any) -> list[Any]:
-        tools, cursor = {}, None
+        tools, cursor = dict[str, Any](), None
         try:
             async with asyncio.timeout(self.start_timeout):
                 for _ in range(MAX_PAGES):
