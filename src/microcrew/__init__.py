@@ -1,5 +1,71 @@
 """Wire LLM agents with >>, run them as a graph, see what happened."""
 
+from typing import TYPE_CHECKING, Any
+
+from microcrew import events
+from microcrew.agent import Agent, ReactAgent
+from microcrew.crew import Crew
+from microcrew.engine.flow import Loop, Map
+from microcrew.engine.step import step
+from microcrew.engine.wiring import When
+from microcrew.models.llm import LLM
+from microcrew.records.calls import Budget, Question
+from microcrew.records.errors import (
+    BudgetError,
+    ConfigError,
+    GraphError,
+    MicrocrewError,
+    ModelError,
+    ModelTimeout,
+    NodeError,
+    RunError,
+    StoreError,
+    ToolError,
+)
+from microcrew.records.messages import Usage
+from microcrew.result import Result
 from microcrew.tools.tool import Tool, tool
 
-__all__ = ["Tool", "tool"]
+if TYPE_CHECKING:
+    from microcrew.remote import Remote
+    from microcrew.runtime.store import Store
+
+__all__ = [
+    "LLM",
+    "Agent",
+    "Budget",
+    "BudgetError",
+    "ConfigError",
+    "Crew",
+    "GraphError",
+    "Loop",
+    "Map",
+    "MicrocrewError",
+    "ModelError",
+    "ModelTimeout",
+    "NodeError",
+    "Question",
+    "ReactAgent",
+    "Remote",
+    "Result",
+    "RunError",
+    "Store",
+    "StoreError",
+    "Tool",
+    "ToolError",
+    "Usage",
+    "When",
+    "events",
+    "step",
+    "tool",
+]
+
+_ON_FIRST_USE = {"Remote": "microcrew.remote", "Store": "microcrew.runtime.store"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'microcrew' has no attribute {name!r}")
+    import importlib
+
+    return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)

@@ -82,6 +82,11 @@ def wait(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
     raise AssertionError("nothing is posted")
 
 
+def spawn(work: Coroutine[Any, Any, Any]) -> None:
+    """Start a coroutine without waiting for it: on this thread's loop, or else on the background one."""
+    asyncio.run_coroutine_threadsafe(work, asyncio._get_running_loop() or _background())
+
+
 async def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Await a function of either kind. A blocking one gets a thread, which can't hold up others or the exit."""
     if inspect.iscoroutinefunction(fn):

@@ -8,7 +8,7 @@ from enum import Enum
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from microcrew.records.events import Event
+from microcrew.records.events import Event, RunFinished
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter, ValidationError
@@ -65,7 +65,8 @@ def adapter(kind: type[T]) -> TypeAdapter[T]:
 
 
 def dump_event(event: Event) -> dict[str, Any]:
-    return {"kind": event.kind} | {name: jsonable(value) for name, value in vars(event).items() if name != "result"}
+    fields = vars(event) | {"result": None} if isinstance(event, RunFinished) else vars(event)
+    return {"kind": event.kind, **jsonable(fields)}
 
 
 def load_event(data: dict[str, Any]) -> Event:

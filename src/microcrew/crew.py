@@ -1,0 +1,153 @@
+"""`Crew`: the nodes made inside `with Crew()`, and the ways to run them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, Unpack
+
+from microcrew.agent import Agent
+from microcrew.engine.node import Group, Node
+from microcrew.engine.plan import make_plan
+from microcrew.engine.scope import Section
+from microcrew.engine.wiring import open_groups
+from microcrew.models.llm import LLMLike
+from microcrew.records.calls import Budget, Question
+from microcrew.records.events import Event
+from microcrew.result import Result
+from microcrew.runner import Inputs, Run, Sessions
+
+if TYPE_CHECKING:
+    import graphviz
+
+    from microcrew.runtime.store import Store
+
+
+class RunOptions(TypedDict, total=False):
+    """The keyword arguments of `Crew.run`."""
+
+    run_id: str | None
+    resume: Result | None
+    rerun: Iterable[str]
+    answers: Mapping[str, Any] | None
+    session: str | None
+    engine: str | None
+
+
+class _CurrentCrew:
+    def __get__(self, instance: object, owner: type | None = None) -> Crew | None:
+        return next((group for group in reversed(open_groups.get()) if isinstance(group, Crew)), None)
+
+
+class Crew(Group):
+    """A graph of agents and other nodes. One crew can serve many runs at once.
+
+    Inside another crew it is one node, and of its settings only `llm` applies.
+    """
+
+    kind = "crew"
+    current_crew: ClassVar = _CurrentCrew()  # the crew whose `with` block is open in this thread or task
+
+    def __init__(
+        self,
+        name: str = "crew",
+        *,
+        llm: LLMLike = None,
+        max_concurrency: int = 32,
+        budget: Budget | None = None,
+        store: Store | str | os.PathLike[str] | None = None,
+        verbose: bool = True,
+        on_event: Callable[[Event], Any] | None = None,
+        on_question: Callable[[Question], Any] | None = None,
+    ) -> None:
+        self.llm, self.max_concurrency, self.budget, self.store = llm, max_concurrency, budget, store
+        self.verbose, self.on_event, self.on_question = verbose, on_event, on_question
+        self.last_result: Result | None = None
+        self._sessions = Sessions()
+        super().__init__(None if name == "crew" else name)
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str]) -> Crew:
+        from microcrew.spec import load_crew
+
+        return load_crew(path)
+
+    @staticmethod
+    def register_agent(agent: Node) -> None:
+        """Add a node to the group whose `with` block is open, if there is one."""
+        for group in open_groups.get()[-1:]:
+            group.add_agent(agent)
+
+    def topological_sort(self) -> list[Node]:
+        """The nodes that a run schedules, each after its dependencies."""
+        return [plan.node for plan in make_plan(self).members.values()]
+
+    def plot(self) -> graphviz.Digraph:
+        """The graph as a picture, which shows in a notebook and can `render()` to a file."""
+        from microcrew.views.plot import draw
+
+        return draw(make_plan(self).sketch())
+
+    def run(
+        self,
+        inputs: Inputs = None,
+        *,
+        run_id: str | None = None,
+        resume: Result | None = None,
+        rerun: Iterable[str] = (),
+        answers: Mapping[str, Any] | None = None,
+        session: str | None = None,
+        engine: str | None = None,
+    ) -> Result:
+        """Run the crew. If a node fails, the other branches finish, and a `RunError` carries the result.
+
+        Args:
+            inputs: Values for the `{names}` in agents' texts. A string is short for `{"message": ...}`.
+            run_id: Names the run. If the store holds it, it is resumed.
+            resume: An earlier result, whose calls are replayed wherever the request is unchanged.
+            rerun: Nodes whose calls are made again even so.
+            answers: For a paused run, each question's answer by its id.
+            session: Names a conversation, whose earlier turns the agents see.
+            engine: `temporal://host:port` runs it on Temporal's workers.
+        """
+        return self._run(
+            inputs, run_id=run_id, resume=resume, rerun=rerun, answers=answers, session=session, engine=engine
+        ).run()
+
+    async def arun(self, inputs: Inputs = None, **options: Unpack[RunOptions]) -> Result:
+        """`run`, on the caller's event loop."""
+        return await self._run(inputs, **options).arun()
+
+    def stream(self, inputs: Inputs = None, **options: Unpack[RunOptions]) -> Generator[Event, None, None]:
+        """The run's events, down to text deltas. The last has the `result`. Leaving early cancels the run."""
+        return self._run(inputs, **options).stream()
+
+    def astream(self, inputs: Inputs = None, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
+        """`stream`, on the caller's event loop."""
+        return self._run(inputs, **options).astream()
+
+    def _run(self, inputs: Inputs, **options: Unpack[RunOptions]) -> Run:
+        plan = make_plan(self)
+
+        def keep(result: Result, received: dict[Node, tuple[Section, ...]]) -> None:
+            self.last_result = result
+            for member in plan.walk():
+                if isinstance(member.node, Agent):
+                    member.node._handed = received.get(member.node, ())
+
+        return Run(
+            plan,
+            inputs,
+            **options,
+            max_concurrency=self.max_concurrency,
+            budget=self.budget,
+            store=self.store,
+            sessions=self._sessions,
+            verbose=self.verbose,
+            on_event=self.on_event,
+            on_question=self.on_question,
+            on_result=keep,
+        )
+
+    def _answer(self, message: str) -> Any:
+        return self.run(message).output

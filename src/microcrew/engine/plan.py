@@ -1,0 +1,158 @@
+"""Checking a graph, and fixing its order for one run. Linear in nodes and edges; only nesting recurses."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from microcrew.engine.node import Group, Node
+from microcrew.engine.routine import Routine
+from microcrew.engine.wiring import When
+from microcrew.records.calls import Path, address
+from microcrew.records.errors import GraphError
+from microcrew.records.sketch import Sketch
+
+
+@dataclass(eq=False, slots=True)
+class Plan:
+    """A node in its place."""
+
+    node: Node
+    name: str
+    llm: Any  # its own, or the nearest one around it
+    members: dict[str, Plan] = field(default_factory=dict)  # each after its dependencies
+    after: list[tuple[Plan, tuple[When, ...]]] = field(default_factory=list)
+    before: list[Plan] = field(default_factory=list)
+    ahead: int = 0  # the longest path that follows it in its group
+    length: int = 1  # the longest path through it
+
+    def walk(self) -> Iterator[Plan]:
+        yield self
+        for member in self.members.values():
+            yield from member.walk()
+
+    def find(self, path: Path) -> Plan:
+        """The plan of the node that makes the calls at a path, be it a member or a tool."""
+        plan = self
+        for name in address(path):
+            plan = plan.members.get(name) or make_plan({n.name: n for n in _helpers(plan.node)}[name], plan.llm)
+        return plan
+
+    def sketch(self) -> Sketch:
+        after = tuple((plan.name, " or ".join(w.label for w in whens) if whens else None) for plan, whens in self.after)
+        members = tuple(member.sketch() for member in self.members.values())
+        return Sketch(self.name, self.node.kind, after, tuple(self.node._toolset()), self.node._note(), members)
+
+
+def make_plan(root: Node, llm: Any = None) -> Plan:
+    """The plan of a node and all inside it, or a `GraphError` if the wiring is wrong."""
+    return _plan(root, llm, _serving_as_tools(root), (), {})
+
+
+def plan_alone(node: Node, llm: Any = None) -> Plan:
+    """The plan of a run that holds one node, whatever that is wired to."""
+    return Plan(node, node.name, llm, {node.name: make_plan(node, llm)})
+
+
+def check_inputs(root: Plan, inputs: Collection[str]) -> list[Plan]:
+    """Check every node against the run's inputs, tools included. Returns the plans of all that may run."""
+    checked: list[Plan] = []
+    helpers: dict[Node, None] = {}
+    todo = [(member, inputs, len(member.after)) for member in reversed(root.members.values())]
+    while todo:
+        plan, names, incoming = todo.pop()
+        checked.append(plan)
+        plan.node._check(names, incoming)
+        if isinstance(plan.node, Group):
+            inner, first = plan.node._inside(names, incoming)
+            todo += [(member, inner, len(member.after) or first) for member in reversed(plan.members.values())]
+        for helper in _helpers(plan.node):
+            if helper not in helpers:
+                helpers[helper] = None
+                todo.append((make_plan(helper, plan.llm), (*names, "message"), 1))
+    return checked
+
+
+def _helpers(node: Node) -> list[Node]:
+    return [tool.node for tool in node._toolset().values() if isinstance(tool, Routine) and tool.node]
+
+
+def _serving_as_tools(root: Node) -> dict[Node, None]:
+    tools: dict[Node, None] = {}
+    seen, todo = {root: None}, [root]
+    while todo:
+        node = todo.pop()
+        helpers = _helpers(node)
+        tools.update((helper, None) for helper in helpers if helper is not node)
+        for other in (*helpers, *node._members) if isinstance(node, Group) else helpers:
+            if other not in seen:
+                seen[other] = None
+                todo.append(other)
+    return tools
+
+
+def _plan(node: Node, llm: Any, tools: Collection[Node], around: tuple[Group, ...], names: dict[str, Node]) -> Plan:
+    plan = Plan(node, node.name, llm if node.llm is None else node.llm)
+    if not (isinstance(plan.name, str) and plan.name):
+        raise GraphError(f"A node's name must be some text, not {plan.name!r}.")
+    if around:
+        plan.name = _claim(node, names)
+    if not isinstance(node, Group):
+        return plan
+    if node in around:
+        raise GraphError(f"The {node.kind} {plan.name!r} is inside itself. To repeat work, use a Loop.")
+    names = {} if node.kind == "crew" else names
+    plans = {member: _plan(member, plan.llm, tools, (*around, node), names) for member in _in_order(node, tools)}
+    for member, own in plans.items():
+        own.after = [(plans[source], whens) for source, whens in node._members[member].sources.items()]
+        own.before = [plans[target] for target in node._members[member].targets]
+    for own in reversed(plans.values()):
+        own.ahead = max([target.length + target.ahead for target in own.before], default=0)
+    plan.members = {own.name: own for own in plans.values()}
+    plan.length = max([own.length + own.ahead for own in plans.values()], default=1)
+    return plan
+
+
+def _claim(node: Node, names: dict[str, Node]) -> str:
+    """A name is unique within a crew, its loops and maps included, so that `result[name]` is one node."""
+    name, number = node.name, 1
+    if names.get(name) is node:
+        raise GraphError(f"{name!r} is wired both inside and outside a loop or map. Wire the loop or map itself.")
+    while name in names and isinstance(node, Group) and not node._name:
+        number += 1
+        name = f"{node.name} {number}"
+    if names.setdefault(name, node) is not node:
+        raise GraphError(f"Two nodes are named {name!r}. Give each its own name.")
+    return name
+
+
+def _in_order(group: Group, tools: Collection[Node]) -> list[Node]:
+    """The members that get scheduled, each after its dependencies."""
+    for node, wires in group._members.items():
+        if wires.loose_ends:
+            raise GraphError(f"{wires.loose_ends[0]!r} is wired to {node.name!r} alone. Give it a source and a target.")
+    waiting = {n: len(w.sources) for n, w in group._members.items() if w.sources or w.targets or n not in tools}
+    # Agents that only call each other are all tools; the first of them starts.
+    waiting = waiting or dict.fromkeys(group.agents[:1], 0)
+    order = [node for node, count in waiting.items() if not count]
+    for node in order:
+        for target in group._members[node].targets:
+            waiting[target] -= 1
+            if not waiting[target]:
+                order.append(target)
+    if len(order) < len(waiting):
+        cycle = " >> ".join(node.name for node in _cycle(group, waiting))
+        raise GraphError(f"The graph has a cycle: {cycle}. Remove one of these edges; to repeat work, use a Loop.")
+    return order
+
+
+def _cycle(group: Group, waiting: dict[Node, int]) -> list[Node]:
+    """Every node that still waits has a source that does too, so walking back must come round."""
+    node = next(node for node, count in waiting.items() if count)
+    trail: dict[Node, None] = {}
+    while node not in trail:
+        trail[node] = None
+        node = next(source for source in group._members[node].sources if waiting[source])
+    nodes = list(trail)
+    return [node, *reversed(nodes[nodes.index(node) :])]

@@ -1,0 +1,86 @@
+"""`Result`: how a run ended, and what each node gave."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from microcrew.records.calls import Question
+from microcrew.records.codec import as_text
+from microcrew.records.errors import RunError
+from microcrew.records.events import RunFinished, Status
+from microcrew.records.messages import Usage
+from microcrew.runtime.journal import Recorded
+from microcrew.runtime.session import Opening
+from microcrew.runtime.trace import NodeResult, Trace
+
+if TYPE_CHECKING:
+    import graphviz
+
+
+class Result:
+    """`status` is `done`, `failed`, `paused` or `cancelled`. `usage` is what this run spent; replays are free."""
+
+    def __init__(self, trace: Trace, opening: Opening, recorded: Recorded, cause: Exception | None = None) -> None:
+        end = trace.events[-1]
+        assert isinstance(end, RunFinished)
+        self.run_id: str = end.run_id
+        self.status: Status = end.status
+        self.usage: Usage = end.usage
+        self.seconds: float = end.seconds
+        self.error: str = end.error
+        self.questions: list[Question] = list(end.questions)
+        self._output, self._trace, self._opening, self._recorded = end.output, trace, opening, recorded
+        self._cause = cause
+
+    @property
+    def output(self) -> Any:
+        """The output of the one final node that ran, or a dict by name if several did."""
+        if self.status != "done":
+            raise RunError(f"There is no output. {self._explanation()}", self) from self._cause
+        return self._output
+
+    def __getitem__(self, name: str | tuple[str, ...]) -> NodeResult:
+        """A node by name. Where nested crews share a name, give the crew too: `result["inner", "Writer"]`."""
+        *groups, own = [getattr(part, "name", part) for part in (name if isinstance(name, tuple) else [name])]
+        chains = [c for c in self._trace.chains.get(own, ()) if all(g in [s.name for s in c[:-1]] for g in groups)]
+        if not chains:
+            raise KeyError(f"The run has no node {name!r}. It has: {', '.join(list(self)[:30])}.")
+        crews = [sum(sketch.kind == "crew" for sketch in chain[:-1]) for chain in chains]
+        if crews.count(min(crews)) > 1 and not any(s.kind == "meta" for s in chains[0]):
+            raise KeyError(f"Several crews have a node {own!r}. Say which: result[{chains[0][0].name!r}, {own!r}].")
+        return self._trace.result([c for c, n in zip(chains, crews, strict=True) if n == min(crews)][-1])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._trace.chains)
+
+    def __str__(self) -> str:
+        return as_text(self._output) if self.status == "done" else self._explanation()
+
+    def __repr__(self) -> str:
+        return f"Result(status={self.status!r}, run_id={self.run_id!r}, usage={self.usage!r})"
+
+    def _repr_html_(self) -> str:
+        from microcrew.views.notebook import result_html
+
+        return result_html(self._trace)
+
+    def plot(self) -> graphviz.Digraph:
+        """The graph coloured by status, with time and tokens, and the critical path marked."""
+        from microcrew.views.plot import draw
+
+        return draw(self._trace.graph, self._trace)
+
+    def report(self, path: str | os.PathLike[str]) -> Path:
+        """Write the whole run as one self-contained HTML page, and return its path."""
+        from microcrew.views.report import write_report
+
+        return write_report(self._trace, path)
+
+    def _explanation(self) -> str:
+        if self.status == "paused":
+            asked = "".join(f"\n  {question.id}: {question.text}" for question in self.questions)
+            return f"The run is paused. Resume it with answers={{id: answer}} to:{asked}"
+        return self.error or "The run was cancelled. What is done is kept: pass this result as resume= to go on."

@@ -1,0 +1,46 @@
+"""Executing calls on this machine."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from microcrew import bridge
+from microcrew.models.client import Models, Notify
+from microcrew.records.calls import Call, ModelCall, Question, StepCall, ToolUse
+from microcrew.records.errors import MicrocrewError
+from microcrew.runtime.runtime import Runtime
+
+
+async def execute(call: Call, by: Any, models: Models, notify: Notify) -> Any:
+    """Really make a call. `notify(kind, *fields)` gets the events that happen on the way, such as retries."""
+    if isinstance(call, ModelCall):
+        return await models.complete(by, call, notify)
+    if isinstance(call, ToolUse):
+        return await by.attempt(call.arguments)
+    assert isinstance(call, StepCall)
+    try:
+        return await bridge.call(by.fn, *call.args, **call.kwargs)
+    except SystemExit as error:  # from an async step, it would stop the event loop
+        raise MicrocrewError(f"the step raised {error!r}") from error
+
+
+class LocalRuntime(Runtime):
+    """A run in this process."""
+
+    models: Models
+    person: Callable[[Question], Awaitable[Any]]
+
+    def now(self) -> float:
+        return time.time()
+
+    def model_of(self, llm: Any) -> tuple[str, str]:
+        first = self.models.chain(llm)[0]
+        return first.name, first.identity
+
+    async def execute(self, call: Call, by: Any) -> Any:
+        return await execute(call, by, self.models, lambda kind, *fields: self.emit(kind, call.path, *fields))
+
+    async def ask(self, question: Question) -> Any:
+        return await self.person(question)

@@ -1,0 +1,148 @@
+"""A run's events, and what they say about each node."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from microcrew.records import events
+from microcrew.records.calls import Path, address
+from microcrew.records.events import Event, Status
+from microcrew.records.messages import Message, Usage
+from microcrew.records.sketch import Sketch
+
+E = TypeVar("E", bound=Event)
+_WORST_FIRST: tuple[Status, ...] = ("failed", "cancelled", "paused", "pending", "done", "skipped")
+
+
+@dataclass(frozen=True)
+class ToolRecord:
+    """One tool call. `result` is whole, and None if the call did not finish."""
+
+    name: str
+    arguments: dict[str, Any]
+    result: str | None = None
+    failed: bool = False
+    reused: bool = False
+
+
+@dataclass(frozen=True)
+class NodeResult:
+    """How one node did. `rounds` and `satisfied` are a loop's: one that is not satisfied reached `max_rounds`."""
+
+    name: str
+    status: Status = "pending"
+    output: Any = None
+    error: str = ""
+    usage: Usage = field(default_factory=Usage)
+    seconds: float = 0.0
+    reused: bool = False
+    messages: list[Message] = field(default_factory=list, repr=False)
+    tool_calls: list[ToolRecord] = field(default_factory=list, repr=False)
+    rounds: int = field(default=0, repr=False)
+    satisfied: bool = field(default=False, repr=False)
+
+
+class Trace:
+    """Grows with a run, or is rebuilt from stored events. Text deltas are left out: the replies hold their text."""
+
+    def __init__(self, past: Iterable[Event] = ()) -> None:
+        self.events: list[Event] = []
+        self.graph = Sketch("", "crew")
+        self._by_path: dict[Path, list[Event]] = {}
+        self._indexed = 0
+        self._chains: dict[str, list[tuple[Sketch, ...]]] = {}
+        for event in past:
+            self.add(event)
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, events.TextDelta):
+            return
+        self.events.append(event)
+        if isinstance(event, events.RunStarted):
+            self.graph, self._chains = event.graph, {}
+        elif isinstance(event, events.Planned):
+            self.graph, self._chains = _graft(self.graph, address(event.path), event.graph), {}
+
+    def at(self, path: Path, kind: type[E]) -> list[E]:
+        """The events of one kind at exactly this path."""
+        fresh = self.events[self._indexed :]
+        self._indexed += len(fresh)
+        for event in fresh:
+            self._by_path.setdefault(event.path, []).append(event)
+        return [event for event in self._by_path.get(path, ()) if isinstance(event, kind)]
+
+    @property
+    def chains(self) -> dict[str, list[tuple[Sketch, ...]]]:
+        """For each name, the nodes that have it, outermost first, each with the groups that lead to it."""
+        if not self._chains:
+            found: list[tuple[Sketch, ...]] = [(member,) for member in self.graph.members]
+            for chain in found:
+                found += [(*chain, member) for member in chain[-1].members]
+                self._chains.setdefault(chain[-1].name, []).append(chain)
+        return self._chains
+
+    def result(self, chain: tuple[Sketch, ...], within: Path = ()) -> NodeResult:
+        """How the last node of a chain did: in a loop's last round, and over all of a map's items."""
+        group, rest = chain[0], chain[1:]
+        path = (*within, group.name)
+        if not rest:
+            return self.result_at(path)
+        if not self.at(path, events.NodeStarted):
+            return NodeResult(rest[-1].name, "skipped" if self.at(path, events.NodeFinished) else "pending")
+        if group.kind == "map":
+            counts = [started.items for started in self.at(path, events.MapStarted)]
+            if not counts:
+                return NodeResult(rest[-1].name, "skipped")
+            return _merged(rest[-1].name, [self.result(rest, (*path, item)) for item in range(counts[-1])])
+        if group.kind == "loop":
+            last = len(self.at(path, events.RoundFinished))
+            began = any(self.at((*path, last + 1, member.name), Event) for member in group.members)
+            return self.result(rest, (*path, last + began))
+        return self.result(rest, path)
+
+    def result_at(self, path: Path) -> NodeResult:
+        """How a node did at exactly this path."""
+        messages: list[Message] = []
+        reply: list[Message] = []  # a reply comes back as part of the next call, unless it was the last
+        calls: dict[str, ToolRecord] = {}
+        result = NodeResult(address(path)[-1])
+        for event in self.at(path, Event):
+            match event:
+                case events.ModelStarted():
+                    messages, reply = messages + list(event.messages), []
+                case events.ModelFinished():
+                    reply = [event.reply.message]
+                case events.ToolStarted():
+                    calls[event.call_id] = ToolRecord(event.name, event.arguments)
+                case events.ToolFinished() if event.call_id in calls:
+                    outcome = (event.result, event.failed, event.reused)
+                    calls[event.call_id] = ToolRecord(event.name, calls[event.call_id].arguments, *outcome)
+                case events.RoundFinished():
+                    result = replace(result, rounds=event.round, satisfied=event.satisfied)
+                case events.NodeFinished():
+                    ending = ("status", "output", "error", "usage", "seconds", "reused")
+                    result = replace(result, **{name: getattr(event, name) for name in ending})
+        return replace(result, messages=messages + reply, tool_calls=list(calls.values()))
+
+
+def _merged(name: str, items: list[NodeResult]) -> NodeResult:
+    ran = [item for item in items if item.status != "skipped"]
+    return NodeResult(
+        name,
+        min((item.status for item in items), key=_WORST_FIRST.index, default="done"),
+        [item.output for item in items],
+        next((f"item {n}: {item.error}" for n, item in enumerate(items) if item.status == "failed"), ""),
+        sum((item.usage for item in items), Usage()),
+        max((item.seconds for item in items), default=0.0),
+        bool(ran) and all(item.reused for item in ran),
+        [message for item in items for message in item.messages],
+        [call for item in items for call in item.tool_calls],
+    )
+
+
+def _graft(graph: Sketch, names: tuple[str, ...], new: Sketch) -> Sketch:
+    if not names:
+        return replace(graph, members=(*graph.members, new))
+    return replace(graph, members=tuple(_graft(m, names[1:], new) if m.name == names[0] else m for m in graph.members))

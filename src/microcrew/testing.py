@@ -1,0 +1,104 @@
+"""`ScriptedLLM`: a model that says what a test tells it to, with no network and no key."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from microcrew.models.llm import LLM
+from microcrew.models.reading import tool_call
+from microcrew.models.route import Account, OnText, Route
+from microcrew.records.calls import ModelCall, Path, address
+from microcrew.records.codec import as_text
+from microcrew.records.errors import ModelError
+from microcrew.records.messages import Message, Reply, ToolCall, ToolSpec, Usage
+
+__all__ = ["Request", "ScriptedLLM", "call"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """What an agent asked of the model."""
+
+    agent: str
+    messages: tuple[Message, ...]
+    tools: tuple[ToolSpec, ...]
+    path: Path
+
+    @property
+    def prompt(self) -> str:
+        """The text of all the messages."""
+        return "\n".join(message.content for message in self.messages)
+
+
+def call(tool: str, /, **arguments: Any) -> ToolCall:
+    """A reply that calls a tool. A tuple of them is one reply with several calls."""
+    return tool_call(tool, json.loads(as_text(arguments)))
+
+
+class ScriptedLLM(LLM):
+    """Replies from a list, in order; from a dict, by the agent's name; or from a function of the `Request`.
+
+    A reply is text, a `call(...)`, an exception to raise, or any other value, which is sent as JSON. In a dict, a
+    list is that agent's replies in order, and anything else is its reply every time. Usage counts words.
+    """
+
+    def __init__(self, replies: Sequence[Any] | Mapping[str, Any] | Callable[[Request], Any]) -> None:
+        super().__init__("scripted", base_url="scripted:")
+        self.requests: list[Request] = []
+        self._lock = threading.Lock()
+        self._script = _queued(replies)
+
+    @property
+    def unused(self) -> list[Any]:
+        """The listed replies that nobody has asked for."""
+        scripts = self._script.values() if isinstance(self._script, dict) else [self._script]
+        return [reply for script in scripts if isinstance(script, deque) for reply in script]
+
+    def _route(self) -> Route:
+        return _ScriptedRoute(self)
+
+    def _next(self, request: Request) -> Any:
+        with self._lock:
+            self.requests.append(request)
+            script = self._script.get(request.agent, deque()) if isinstance(self._script, dict) else self._script
+            if isinstance(script, deque):
+                if not script:
+                    raise ModelError(f"The script has no reply left for {request.agent!r}. Add one to the ScriptedLLM.")
+                script = script.popleft()
+        return script(request) if callable(script) else script
+
+
+def _queued(replies: Any) -> Any:
+    if isinstance(replies, Mapping):
+        return {name: deque(own) if isinstance(own, list) else own for name, own in replies.items()}
+    return deque(replies) if isinstance(replies, list | tuple) else replies
+
+
+class _ScriptedRoute(Route):
+    llm: ScriptedLLM
+
+    def __init__(self, llm: ScriptedLLM) -> None:
+        super().__init__(llm)
+        self.account = Account()
+
+    def check(self) -> None:
+        pass
+
+    async def request(self, call: ModelCall, extra: dict[str, Any], on_text: OnText, *_: Any, **__: Any) -> Reply:
+        reply = self.llm._next(Request(address(call.path)[-1], call.messages, call.tools, call.path))
+        reply = await reply if inspect.isawaitable(reply) else reply
+        if isinstance(reply, BaseException):
+            raise reply
+        several = isinstance(reply, list | tuple) and reply and all(isinstance(one, ToolCall) for one in reply)
+        calls = tuple(reply) if several else (reply,) if isinstance(reply, ToolCall) else ()
+        text = "" if calls or reply is None else as_text(reply)
+        if on_text and text:
+            on_text(text)
+        usage = Usage(sum(len(message.content.split()) for message in call.messages), len(text.split()), 1)
+        return Reply(Message("assistant", text, calls), usage)
