@@ -5,7 +5,6 @@ with mail_server(program("dovecot")) as mail:
     email = Email(**mail.settings())
 """
 
-import getpass
 import grp
 import os
 import pwd
@@ -124,7 +123,7 @@ def mail_server(dovecot):
             smtp.start()
             stack.callback(smtp.stop)
 
-        user = pwd.getpwnam("nobody" if os.getuid() == 0 else getpass.getuser())
+        user = pwd.getpwuid(os.getuid()) if os.getuid() else pwd.getpwnam("nobody")
         for name in ("mail", "mail/new", "mail/cur", "mail/tmp"):
             (folder / name).mkdir()
             os.chown(folder / name, user.pw_uid, user.pw_gid)
