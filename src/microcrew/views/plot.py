@@ -1,0 +1,171 @@
+"""A crew as a Graphviz picture or as text, plain or coloured by how a run went."""
+
+from __future__ import annotations
+
+import html
+import re
+from collections.abc import Mapping
+
+import graphviz
+
+from microcrew.records.sketch import Sketch
+from microcrew.runtime.trace import Trace
+from microcrew.views.picture import Picture
+from microcrew.views.progress import COLOURS, Address, Progress, critical_path, members_of, progress_of, summary, walk
+from microcrew.views.words import dotted, harmless, one_line
+
+INK, MUTED, LINE = "#0f172a", "#526077", "#94a3b8"
+KINDS = {  # line and fill colours
+    "agent": ("#6366f1", "#eef2ff"),
+    "step": ("#64748b", "#f1f5f9"),
+    "remote": ("#0891b2", "#ecfeff"),
+    "meta": ("#a855f7", "#faf5ff"),
+    "loop": ("#d97706", "#fffcf2"),
+    "map": ("#0d9488", "#f4fdfb"),
+    "crew": (LINE, "#f8fafc"),
+}
+ACROSS = 6  # a longer chain of nodes runs down the page
+MAX_TOOLS = 12  # listed on one node
+LARGE = 300  # the weight from which layout is quick rather than pretty
+
+
+def draw(sketch: Sketch, trace: Trace | None = None, links: Mapping[Address, str] | None = None) -> Picture:
+    """With a trace, each node shows its status, time and tokens, and the critical path is bold."""
+    length, weight = measure(sketch)
+    font = {"fontname": "Helvetica", "fontcolor": MUTED, "fontsize": "10"}
+    picture = Picture(
+        sketch.name if _is_safe(sketch.name) else "crew",
+        graph_attr=font | {"rankdir": "LR" if length <= ACROSS else "TB", "pad": "0.2", "nodesep": "0.3"},
+        node_attr=font | {"shape": "box", "style": "rounded,filled", "margin": "0.18,0.1", "penwidth": "1.2"},
+        edge_attr=font | {"color": LINE, "arrowsize": "0.7", "penwidth": "1.2"},
+    )
+    picture.node_attr.update(fontcolor=INK, fontsize="12")
+    picture.graph_attr.update(compound="true", ranksep="0.45")
+    if weight > LARGE:
+        picture.graph_attr.update(splines="line", nslimit="2", mclimit="0.1")
+    drawing = _Drawing(sketch, trace, links or {})
+    drawing.add_members(picture, sketch, ())
+    if trace and drawing.critical:
+        caption = _text(dotted(*summary(trace.events), "critical path in bold"))
+        picture.graph_attr["label"] = f"< <br/>{caption}>"
+    picture.outline = outline(sketch, trace)
+    return picture
+
+
+def outline(sketch: Sketch, trace: Trace | None = None) -> str:
+    """The graph as text: a line for each node, with what it waits for."""
+    nodes = progress_of(trace.events) if trace else {}
+    lines = [sketch.name]
+    for place, node in walk(sketch):
+        after = ", ".join(name if when is None else f"{name} (when {when})" for name, when in node.after)
+        facts = dotted(
+            node.kind * (node.kind != "agent"),
+            node.note,
+            after and f"after {after}",
+            f"tools: {', '.join(node.tools)}" * bool(node.tools),
+            nodes.get(place, Progress()).caption if trace else "",
+        )
+        lines.append(f"{'  ' * len(place)}{node.name}  {facts}".rstrip())
+    return "\n".join(harmless(line).replace("\n", "\\n") for line in lines)
+
+
+def measure(group: Sketch) -> tuple[int, int]:
+    """The longest chain of nodes, and a weight that layout time grows with: nodes, plus the ranks that edges span."""
+    ends: dict[str, int] = {}
+    weight = 0
+    for member in members_of(group):
+        length, inner = measure(member) if member.members else (1, 1)
+        start = max((ends[name] for name, _ in member.after), default=0)
+        ends[member.name] = start + length
+        weight += inner + sum(start - ends[name] + 1 for name, _ in member.after)
+    return max(ends.values(), default=0), weight
+
+
+class _Drawing:
+    def __init__(self, sketch: Sketch, trace: Trace | None, links: Mapping[Address, str]) -> None:
+        self.links, self.nodes = links, dict(walk(sketch))
+        self.progress = progress_of(trace.events) if trace else None
+        ended = trace and summary(trace.events)[0] != "running"
+        self.critical = critical_path(sketch, self.progress) if ended and self.progress else {}
+        self.ids: dict[Address, str] = {}
+        taken: set[str] = set()
+        for number, (place, node) in enumerate(self.nodes.items()):
+            name = node.name if _is_safe(node.name) and node.name not in taken else f"#{number}"
+            self.ids[place] = f"cluster_{name}" if node.members else name
+            taken.add(name)
+
+    def add_members(self, graph: graphviz.Digraph, group: Sketch, within: Address) -> None:
+        members = members_of(group)
+        for member in members:
+            place = (*within, member.name)
+            if member.members:
+                with graph.subgraph(name=self.ids[place]) as box:
+                    box.attr(**self.look(place), labeljust="l", margin="14")
+                    self.add_members(box, member, place)
+            else:
+                graph.node(self.ids[place], **self.look(place))
+        for member in members:
+            for name, when in member.after:
+                self.add_edge(graph, (*within, name), (*within, member.name), when)
+        if group.kind == "loop":
+            first, last = self.end((*within, members[0].name), 0), self.end((*within, members[-1].name), -1)
+            # Drawn forwards with the arrow reversed, so that it leaves the members in their order.
+            back = {"dir": "back", "style": "dashed", "color": KINDS["loop"][0], "weight": "0"}
+            graph.edge(self.ids[first], self.ids[last], **back)
+
+    def look(self, place: Address) -> dict[str, str]:
+        node, critical = self.nodes[place], place in self.critical
+        line, fill = KINDS.get(node.kind, KINDS["agent"])
+        tools = node.tools if len(node.tools) <= MAX_TOOLS else (*node.tools[:10], f"and {len(node.tools) - 10} more")
+        rows = [_font(node.name, 12, INK, "b")]
+        if note := node.note or node.kind * (node.kind in ("remote", "meta")):
+            rows.append(_font(one_line(note, 70), 10, MUTED))
+        rows += [_font(tool, 10, MUTED, face="Courier") for tool in tools]
+        style = "filled" if node.kind == "step" else "rounded,filled"
+        if self.progress is not None:
+            progress = self.progress.get(place, Progress())
+            line, fill = COLOURS[progress.status][0], "#fcfdfe" if node.members else COLOURS[progress.status][1]
+            rows.append(_font(progress.caption, 10, line if progress.starts else MUTED))
+            style += ",dashed" * (progress.status == "skipped")
+        cells = "".join(f"<tr><td{' align=' + repr('left') if node.members else ''}>{row}</td></tr>" for row in rows)
+        label = f'<<table border="0" cellspacing="0" cellpadding="1">{cells}</table>>'
+        look = {"label": label, "color": line, "fillcolor": fill, "style": style}
+        if node.members:
+            look["penwidth"] = "1"
+        elif critical:
+            look |= {"penwidth": "2.4", "class": "critical"}
+        return look | ({"href": self.links[place], "tooltip": " "} if place in self.links else {})
+
+    def add_edge(self, graph: graphviz.Digraph, source: Address, target: Address, when: str | None) -> None:
+        look = {}
+        if self.nodes[source].members:
+            look["ltail"] = self.ids[source]
+        if self.nodes[target].members:
+            look["lhead"] = self.ids[target]
+        if "ltail" in look or "lhead" in look:
+            look["minlen"] = "1"
+        if when is not None:
+            look |= {"label": f"< {_text(one_line(when, 60))} >", "style": "dashed"}
+        if self.critical.get(target) == source[-1]:
+            look |= {"color": INK, "penwidth": "2.2", "class": "critical"}
+        graph.edge(self.ids[self.end(source, -1)], self.ids[self.end(target, 0)], **look)
+
+    def end(self, place: Address, which: int) -> Address:
+        """The first or last node inside a box. Graphviz joins only nodes, and cuts the edge at the border."""
+        while members := self.nodes[place].members:
+            place = (*place, members[which].name)
+        return place
+
+
+def _is_safe(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w .-]{0,199}", name))
+
+
+def _text(text: str) -> str:
+    """Text inside a Graphviz label, where a backslash starts an escape even between HTML tags."""
+    return html.escape(harmless(text), quote=False).replace("\\", "\\\\").replace("\n", "<br/>")
+
+
+def _font(text: str, size: int, colour: str, tag: str = "", face: str = "Helvetica") -> str:
+    inner = f"<{tag}>{_text(text)}</{tag}>" if tag else _text(text)
+    return f'<font face="{face}" point-size="{size}" color="{colour}">{inner}</font>'

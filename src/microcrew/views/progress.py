@@ -1,0 +1,109 @@
+"""How far each node of a graph has got, over all its rounds and items, and which path took longest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from microcrew.records import events
+from microcrew.records.calls import Path, address
+from microcrew.records.messages import Usage
+from microcrew.records.sketch import Sketch
+from microcrew.views.words import count, dotted, duration, tokens
+
+Address = tuple[str, ...]
+
+# Each status with its line and fill colours. A node that ran several times has the first that any of them had.
+COLOURS = {
+    "running": ("#2563eb", "#dbeafe"),
+    "failed": ("#dc2626", "#fee2e2"),
+    "cancelled": ("#c2410c", "#ffedd5"),
+    "paused": ("#b45309", "#fef3c7"),
+    "done": ("#15803d", "#dcfce7"),
+    "reused": ("#7c3aed", "#ede9fe"),
+    "skipped": ("#94a3b8", "#f8fafc"),
+    "pending": ("#94a3b8", "#ffffff"),
+}
+
+
+@dataclass
+class Progress:
+    """One node. `seconds` is the time in which any of its rounds or items was running."""
+
+    starts: int = 0
+    running: int = 0
+    since: float = 0.0
+    seconds: float = 0.0
+    usage: Usage = field(default_factory=Usage)
+    endings: set[str] = field(default_factory=set)
+
+    @property
+    def status(self) -> str:
+        return "running" if self.running else next((status for status in COLOURS if status in self.endings), "pending")
+
+    @property
+    def caption(self) -> str:
+        """The status is in words too, for those who can't tell the colours apart."""
+        times = f"{self.starts:,}×" * (self.starts > 1)
+        if self.status in ("running", "reused") or not self.starts:
+            return dotted(self.status, times)
+        return dotted(self.status * (self.status != "done"), times, duration(self.seconds), tokens(self.usage))
+
+
+def progress_of(past: list[events.Event]) -> dict[Address, Progress]:
+    """Nodes that the run has not reached are left out."""
+    nodes: dict[Address, Progress] = {}
+    started: set[Path] = set()
+    for event in past:
+        if isinstance(event, events.NodeStarted):
+            node = nodes.setdefault(address(event.path), Progress())
+            started.add(event.path)
+            node.since = node.since if node.running else event.time
+            node.starts, node.running = node.starts + 1, node.running + 1
+        elif isinstance(event, events.NodeFinished):
+            node = nodes.setdefault(address(event.path), Progress())
+            node.usage += event.usage
+            node.endings.add("reused" if event.reused else event.status)
+            if event.path in started:  # a node that is skipped, or whose condition raises, ends without starting
+                node.running -= 1
+                node.seconds, node.since = node.seconds + event.time - node.since, event.time
+    return nodes
+
+
+def members_of(group: Sketch) -> tuple[Sketch, ...]:
+    """A group's members. The crews that a meta agent made run one after another, so they get edges that say so."""
+    if group.kind != "meta":
+        return group.members
+    crews = group.members
+    return (*crews[:1], *(replace(crew, after=((crews[n].name, None),)) for n, crew in enumerate(crews[1:])))
+
+
+def walk(group: Sketch, within: Address = ()) -> Iterator[tuple[Address, Sketch]]:
+    """Every node inside a group, each group before its members."""
+    for member in members_of(group):
+        yield (*within, member.name), member
+        yield from walk(member, (*within, member.name))
+
+
+def critical_path(group: Sketch, nodes: dict[Address, Progress], within: Address = ()) -> dict[Address, str | None]:
+    """The chain of nodes whose times add up to the most, each with the name of the one before it."""
+    longest: dict[str, tuple[float, str | None, Sketch]] = {}
+    for member in members_of(group):
+        if (node := nodes.get((*within, member.name))) and node.starts:
+            before = max((n for n, _ in member.after if n in longest), key=lambda n: longest[n][0], default=None)
+            longest[member.name] = (node.seconds + (longest[before][0] if before else 0), before, member)
+    path: dict[Address, str | None] = {}
+    name = max(reversed(longest), key=lambda n: longest[n][0], default=None)
+    while name:
+        _, before, member = longest[name]
+        path |= {(*within, name): before} | critical_path(member, nodes, (*within, name))
+        name = before
+    return path
+
+
+def summary(past: list[events.Event]) -> tuple[str, str]:
+    """A run's status, and what it took."""
+    if not (past and isinstance(end := past[-1], events.RunFinished)):
+        return "running", ""
+    requests = count(end.usage.requests, "request") * bool(end.usage.requests)
+    return end.status, dotted(duration(end.seconds), tokens(end.usage), requests)

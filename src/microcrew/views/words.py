@@ -1,0 +1,64 @@
+"""The wording that all views share, and text made safe to show."""
+
+from __future__ import annotations
+
+import re
+
+from microcrew.records import events
+from microcrew.records.messages import Usage
+
+# Controls but for tab and newline, marks that reorder a line, and what no encoder or XML parser accepts.
+_HARMFUL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# Fillers and variation selectors, which count as printable and leave no mark.
+_BLANK = re.compile("[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]")
+
+
+def harmless(text: str) -> str:
+    """The text with whatever could steer a terminal written as an escape."""
+    return _HARMFUL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def spelled_out(text: str) -> str:
+    """The text with every character visible, for a person who must judge exactly what it says."""
+    return "".join(c if c == "\n" or (c.isprintable() and not _BLANK.match(c)) else ascii(c)[1:-1] for c in text)
+
+
+def one_line(text: str, limit: int = 200) -> str:
+    line = " ".join(text[: limit * 4].split())
+    return line if len(line) <= limit and len(text) <= limit * 4 else f"{line[: limit - 1]}…"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def tokens(usage: Usage) -> str:
+    """Nothing if no request was made. A count that the service left out is not shown as zero."""
+    if not usage.requests:
+        return ""
+    return "tokens unknown" if usage.total_tokens is None else count(usage.total_tokens, "token")
+
+
+def dotted(*parts: str) -> str:
+    return " · ".join(filter(None, parts))
+
+
+def trouble(event: events.Event) -> str:
+    """What a wait, a retry or a fallback says. Nothing for any other event."""
+    match event:
+        case events.Waiting():
+            return f"waits {duration(event.seconds)} for the rate limit of {event.model}"
+        case events.Retrying():
+            return f"retries {event.model}{f' in {duration(event.seconds)}' * bool(event.seconds)}: {event.reason}"
+        case events.FellBack():
+            return f"falls back from {event.model} to {event.to}: {event.reason}"
+    return ""
