@@ -115,7 +115,6 @@ def _serve(llama: ModuleType, path: Path, key: str) -> Any:
     params.verbosity = -1
     params.n_ctx, params.n_parallel = WINDOW, 1
     params.cache_ram_mib = 1024  # keeps the prompts of agents that take turns, so that none is read twice
-    params.force_pure_content_parser = True
     try:
         return llama.Server(params)
     except RuntimeError as error:
