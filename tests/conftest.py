@@ -2,6 +2,12 @@ import os
 import shutil
 
 import pytest
+from hypothesis import settings
+
+pytest_plugins = ["tests.model_server"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
 
 SETTINGS = ("MICROCREW_LLM", "MICROCREW_TOKEN", "OLLAMA_HOST", "NO_COLOR", "FORCE_COLOR")
 

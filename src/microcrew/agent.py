@@ -143,10 +143,9 @@ class Agent(Node):
 
     def _alone(self, inputs: Inputs, session: str | None, verbose: bool) -> Run:
         """The crew around it, if there is one, lends its model and its person, and its store for a session."""
-        groups = []
-        node: Node = self
-        while node._group and node._group not in groups:
-            groups.append(node := node._group)
+        groups = [self._group] if self._group else []
+        while groups and (outer := groups[-1]._group) and outer not in groups:
+            groups.append(outer)
 
         def lent(name: str) -> Any:
             return next((value for group in groups if (value := getattr(group, name, None)) is not None), None)
@@ -195,7 +194,7 @@ class Agent(Node):
         for name in self._mentions() if inputs else ():
             if name not in inputs:
                 raise GraphError(
-                    f"{self.name!r} mentions {{{name}}}, which is not among the inputs ({', '.join(map(str, inputs))}). "
+                    f"{self.name!r} mentions {{{name}}}, which is not an input ({', '.join(map(str, inputs))}). "
                     f"Pass it to run(), or write {{{{{name}}}}} to mean the text itself."
                 )
 

@@ -90,7 +90,8 @@ def spawn(work: Coroutine[Any, Any, Any]) -> None:
 async def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Await a function of either kind. A blocking one gets a thread, which can't hold up others or the exit."""
     if inspect.iscoroutinefunction(fn):
-        return await fn(*args, **kwargs)
+        with _contained():
+            return await fn(*args, **kwargs)
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
     thread = threading.Thread(target=contextvars.copy_context().run, args=(settle, future, lambda: fn(*args, **kwargs)))
     thread.daemon = True
@@ -103,8 +104,23 @@ def settle(future: concurrent.futures.Future[T], fn: Callable[[], T]) -> None:
     """Give a future the value or the error of `fn()`, unless it was cancelled."""
     if future.set_running_or_notify_cancel():
         try:
-            future.set_result(fn())
-        except (SystemExit, StopIteration) as error:  # either would break the event loop that received it
-            future.set_exception(RuntimeError(f"the function raised {error!r}"))
+            with _contained():
+                future.set_result(fn())
         except Exception as error:
             future.set_exception(error)
+
+
+class _contained:
+    """Makes an ordinary error of one that would stop the event loop, or pass for a cancelled run."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or (isinstance(error, Exception) and not isinstance(error, StopIteration)):
+            return
+        task = asyncio.current_task() if asyncio._get_running_loop() else None
+        cancelled = isinstance(error, GeneratorExit) or (task and task.cancelling())
+        interrupted = isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread()
+        if not (cancelled or interrupted):
+            raise RuntimeError(f"the function raised {error!r}") from error

@@ -23,6 +23,7 @@ from microcrew.records.calls import Budget, Question
 from microcrew.records.codec import adapter, as_text, jsonable
 from microcrew.records.errors import ConfigError, GraphError, RunError, StoreError, require
 from microcrew.records.events import Event, RunFinished
+from microcrew.records.messages import Message
 from microcrew.result import Result
 from microcrew.runtime.journal import Journal, Recorded
 from microcrew.runtime.local import LocalRuntime
@@ -63,6 +64,7 @@ class Run:
     store: Store | str | os.PathLike[str] | None = None
     sessions: Sessions = field(default_factory=Sessions)
     handed: tuple[Section, ...] = ()  # the hand-overs of an agent that runs by hand
+    turns: tuple[Message, ...] | None = None  # a history that the caller keeps, in place of the session's
     verbose: bool = False
     on_event: Listener | None = None
     on_question: Callable[[Question], Any] | None = None
@@ -75,8 +77,8 @@ class Run:
             (end,) = events
         return _unless_failed(end)
 
-    async def arun(self) -> Result:
-        return _unless_failed(await self._drive(self._listener(), self._ask_here, deltas=False))
+    async def arun(self, deltas: bool = False) -> Result:
+        return _unless_failed(await self._drive(self._listener(), self._ask_here, deltas))
 
     def stream(self, deltas: bool = True) -> Generator[Event, None, None]:
         """With `deltas` off, nothing is yielded but the last event."""
@@ -158,14 +160,20 @@ class Run:
     ) -> tuple[Result, dict[Node, tuple[Section, ...]]]:
         self._check_arguments()
         run_id = self.run_id or (self.resume.run_id if self.resume else os.urandom(6).hex())
+        remote = None
+        if self.engine is not None:
+            require("temporalio", "temporal")
+            from microcrew.temporal.caller import RemoteRun
+
+            remote = await RemoteRun.find(self.engine, self.plan, run_id)
         store, stored = self._open_store(stack, run_id)
-        opening = self._opening(store, stored)
+        opening = self._opening(store, stored, remote.opening if remote else None)
         plans = check_inputs(self.plan, opening.inputs)
         rerun = _names_to_rerun(self.rerun, plans)
         journal = Journal(self.resume._recorded.copy() if self.resume else Recorded(), stored, rerun)
         runtime = LocalRuntime(run_id, journal, self.budget, self.answers)
         runtime.models, runtime.person = Models(deltas), person
-        if self.engine is None:
+        if not remote:
             runtime.models.check(plan.llm for plan in plans if plan.node._uses_model)
         if stored:
             stored.begin(self.plan.name, opening.session, _dump_opening(opening))
@@ -174,13 +182,10 @@ class Run:
             runtime.listeners.append(tell)
 
         setting = Setting(opening.inputs, opening.turns, self.handed)
-        if self.engine is None:
-            end = await runtime.conduct(self.plan, setting, self.max_concurrency, opening.session)
+        if remote:
+            end = await remote.conduct(runtime, opening, setting, self.max_concurrency, resumed=self.resume is not None)
         else:
-            require("temporalio", "temporal")
-            from microcrew.temporal.caller import conduct
-
-            end = await conduct(self.engine, runtime, self.plan, opening, self.max_concurrency)
+            end = await runtime.conduct(self.plan, setting, self.max_concurrency, opening.session)
 
         try:
             if end.status == "done" and opening.session is not None:
@@ -214,14 +219,16 @@ class Run:
         store = self.store if isinstance(self.store, Store) else stack.enter_context(Store(self.store))
         return store, stack.enter_context(closing(StoredRun(store, run_id)))
 
-    def _opening(self, store: Store | None, stored: StoredRun | None) -> Opening:
+    def _opening(self, store: Store | None, stored: StoredRun | None, remote: Opening | None) -> Opening:
         """What is not given again is as it was when the run began."""
         opening = Opening()
         if self.resume:
             opening = self.resume._opening
+        elif remote:
+            opening = remote
         elif stored and stored.opening:
             opening = adapter(Opening).validate_python(stored.opening)
-        elif self.answers and self.engine is None:
+        elif self.answers:
             raise ConfigError("answers= continues a paused run. Give resume=result, or the run_id of a stored run.")
         if self.inputs is not None:
             inputs = {"message": self.inputs} if isinstance(self.inputs, str) else dict(self.inputs)
@@ -229,7 +236,7 @@ class Run:
         if self.session is not None and self.session != opening.session:
             turns = (store or self.sessions.store)._turns(self.plan.name, self.session)
             opening = replace(opening, session=self.session, turns=as_messages(turns))
-        return opening
+        return opening if self.turns is None else replace(opening, turns=self.turns)
 
 
 def _dump_opening(opening: Opening) -> Any:

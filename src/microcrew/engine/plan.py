@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -128,19 +129,22 @@ def _claim(node: Node, names: dict[str, Node]) -> str:
 
 
 def _in_order(group: Group, tools: Collection[Node]) -> list[Node]:
-    """The members that get scheduled, each after its dependencies."""
+    """The members that get scheduled, each after its dependencies, and otherwise as they were declared."""
     for node, wires in group._members.items():
         if wires.loose_ends:
             raise GraphError(f"{wires.loose_ends[0]!r} is wired to {node.name!r} alone. Give it a source and a target.")
     waiting = {n: len(w.sources) for n, w in group._members.items() if w.sources or w.targets or n not in tools}
     # Agents that only call each other are all tools; the first of them starts.
     waiting = waiting or dict.fromkeys(group.agents[:1], 0)
-    order = [node for node, count in waiting.items() if not count]
-    for node in order:
-        for target in group._members[node].targets:
+    places = {node: place for place, node in enumerate(waiting)}
+    ready = [(place, node) for node, place in places.items() if not waiting[node]]
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready)[1])
+        for target in group._members[order[-1]].targets:
             waiting[target] -= 1
             if not waiting[target]:
-                order.append(target)
+                heapq.heappush(ready, (places[target], target))
     if len(order) < len(waiting):
         cycle = " >> ".join(node.name for node in _cycle(group, waiting))
         raise GraphError(f"The graph has a cycle: {cycle}. Remove one of these edges; to repeat work, use a Loop.")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from microcrew.engine.scope import Output, Scope, Stopped, Upstream
 from microcrew.records.calls import Path
-from microcrew.records.errors import NodeError, describe
+from microcrew.records.errors import describe
 from microcrew.records.events import Status
 
 if TYPE_CHECKING:
@@ -80,13 +80,13 @@ class _Schedule:
         self.ended: dict[Plan, Status] = {}  # "failed" and "paused" pass down to all descendants
         self.outputs: dict[Plan, Output] = {}
         self.failures: list[tuple[Path, Exception]] = []
-        self.idle = asyncio.Event()
+        self.idle: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> Outputs:
         self.advance([plan for plan, count in self.waiting.items() if not count])
         try:
-            await self.idle.wait()
-        except asyncio.CancelledError:
+            await self.idle
+        except BaseException:
             tasks = list(self.running.values())
             for task in tasks:
                 task.cancel()
@@ -102,6 +102,8 @@ class _Schedule:
 
     def advance(self, ready: list[Plan]) -> None:
         """Start those of the ready members that are to run, longest path first, and end the others."""
+        if self.idle.done():  # cancelled, while a member was just ending
+            return
         todo, starting = deque(ready), []
         while todo:
             plan = todo.popleft()
@@ -112,7 +114,7 @@ class _Schedule:
         for plan in sorted(starting, key=lambda plan: -plan.length - plan.ahead):
             self.running[plan] = asyncio.create_task(self.work(plan))
         if not self.running:
-            self.idle.set()
+            self.idle.set_result(None)
 
     def reason_not_to_run(self, plan: Plan) -> Status | None:
         world, path = self.scope.world, (*self.scope.path, plan.name)
@@ -156,12 +158,10 @@ class _Schedule:
             except Stopped as stop:
                 self.failures += stop.failures
                 status = stop.status
-            except asyncio.CancelledError:
-                if self.running[plan].cancelling():
-                    raise
-                self.failures.append((scope.path, NodeError("its own code raised CancelledError.")))
-                status = "failed"
             del self.running[plan]
             self.advance(self.end(plan, status))
+        except BaseException as error:  # no failure of a node, but the group must not wait for ever
+            if not self.idle.done():
+                self.idle.set_exception(error)
         finally:
             scope.slot.give()

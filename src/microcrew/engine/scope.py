@@ -57,7 +57,7 @@ class World(Protocol):
         """Run a map's members for each item: `flow.run_items`, here or elsewhere."""
 
     def retract(self, path: Path) -> None:
-        """Forget a node's latest replies, which led nowhere, so that a resumed run asks again."""
+        """Forget a node's last call, or last replies in a row, so that a resumed run does not fail the same way."""
 
     def emit(self, kind: type[Event], path: Path, *fields: Any) -> None: ...
 

@@ -15,7 +15,8 @@ class Slots:
     queue: list[tuple[int, int, asyncio.Future[None], Slot]] = field(default_factory=list)
     arrivals: int = 0
 
-    def grant(self) -> None:
+    def release(self) -> None:
+        self.free += 1
         while self.free and self.queue:
             *_, turn, slot = heapq.heappop(self.queue)
             if not turn.cancelled():
@@ -36,7 +37,7 @@ class Slot:
         slots = self.slots
         if self.held:
             return
-        if slots.free and not slots.queue:
+        if slots.free:
             slots.free -= 1
             self.held = True
             return
@@ -46,9 +47,10 @@ class Slot:
         await turn
 
     def give(self) -> None:
-        if self.held:
-            self.held = False
-            self.slots.free += 1
-            if self.slots.queue:
-                # Not at once: the nodes that have just become ready get to join the queue first.
-                asyncio.get_running_loop().call_soon(self.slots.grant)
+        if not self.held:
+            return
+        self.held = False
+        if self.slots.free:
+            self.slots.release()
+        else:  # not at once: the nodes that have just become ready get to join the queue first
+            asyncio.get_running_loop().call_soon(self.slots.release)

@@ -48,7 +48,7 @@ class Typed:
     def _candidates(self, text: str) -> Iterator[str]:
         """The JSON that a reply may have meant, most likely first."""
         yield text
-        text = (re.findall(r"```(?:\w*\n|json)?\s*(.*?)\s*```", text, re.DOTALL) or [text])[-1]
+        text = (re.findall(r"(?:^|\s)```(?:\w*\n|json)?\s*(.*?)\s*```(?:\s|$)", text, re.DOTALL) or [text])[-1]
         yield text
         if start := re.search(r"[{\[]", text):
             with suppress(ValueError, RecursionError):

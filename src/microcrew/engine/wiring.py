@@ -182,7 +182,7 @@ def rewire(node: Node, nodes: Iterable[Node], incoming: bool) -> None:
 
 
 class Neighbours(list["Node"]):
-    """A node's dependencies or dependents. Changing the list rewires the node, so that it can't drift from the graph."""
+    """A node's dependencies or dependents. Changing the list rewires the node, so the two never disagree."""
 
     def __init__(self, node: Node, incoming: bool) -> None:
         own = wires(node, node._group)

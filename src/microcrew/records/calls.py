@@ -50,6 +50,7 @@ class Ask:
 
     path: Path
     text: str
+    approval: bool = False
 
 
 Call = ModelCall | ToolUse | StepCall | Ask

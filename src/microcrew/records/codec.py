@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from enum import Enum
-from functools import cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from microcrew.records.events import Event, RunFinished
@@ -56,9 +56,14 @@ def jsonable(value: Any) -> Any:
         return str(value)
 
 
-@cache
 def adapter(kind: type[T]) -> TypeAdapter[T]:
     """The validator that turns JSON values back into one of our records."""
+    key: Any = kind
+    return _adapter(key)
+
+
+@lru_cache(maxsize=256)
+def _adapter(kind: Any) -> TypeAdapter[Any]:
     from pydantic import TypeAdapter
 
     return TypeAdapter(kind)

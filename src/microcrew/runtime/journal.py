@@ -6,16 +6,23 @@ from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from microcrew.records.calls import Call, ModelCall, Path, StepCall
 from microcrew.runtime.keys import code_of, content_of, digest, never_seen, request_of
 from microcrew.runtime.outcomes import dump_outcome, load_outcome
 
-if TYPE_CHECKING:
-    from microcrew.runtime.store import StoredRun
-
 MISSING: Any = object()
+
+
+class Keeper(Protocol):
+    """Where a run's outcomes outlast its process, as JSON."""
+
+    outcomes: dict[str, str]
+
+    def record(self, key: str, outcome: str) -> None: ...
+
+    def erase(self, key: str) -> None: ...
 
 
 @dataclass
@@ -33,10 +40,10 @@ class Recorded:
 class Journal:
     """One run's view of what is recorded, in memory and in a store."""
 
-    def __init__(self, recorded: Recorded, stored: StoredRun | None = None, rerun: Collection[str] = ()) -> None:
+    def __init__(self, recorded: Recorded, stored: Keeper | None = None, rerun: Collection[str] = ()) -> None:
         self.recorded, self.stored, self.rerun = recorded, stored, rerun
         self._asked: Counter[str] = Counter()
-        self._replies: dict[Path, list[str]] = {}  # each node's, since its last tool call
+        self._latest: dict[Path, tuple[bool, list[str]]] = {}  # each node's last call, or last model calls in a row
         self._code: dict[Any, str] = {}
 
     def key(self, call: Call, by: Any, model: str) -> str:
@@ -50,10 +57,8 @@ class Journal:
         base = digest([call.path, request])
         self._asked[base] += 1
         key = f"{base}-{self._asked[base]}"
-        if isinstance(call, ModelCall):
-            self._replies.setdefault(call.path, []).append(key)
-        else:
-            self._replies.pop(call.path, None)
+        to_model, (after_model, keys) = isinstance(call, ModelCall), self._latest.get(call.path, (False, []))
+        self._latest[call.path] = (to_model, [*keys, key] if to_model and after_model else [key])
         return key
 
     def replay(self, key: str, call: Call, by: Any) -> Any:
@@ -78,7 +83,7 @@ class Journal:
         return outcome
 
     def retract(self, path: Path) -> None:
-        for key in self._replies.pop(path, ()):
+        for key in self._latest.pop(path, (False, []))[1]:
             self.recorded.outcomes.pop(key, None)
             if self.stored:
                 self.stored.erase(key)

@@ -9,7 +9,6 @@ from typing import Any
 from microcrew import bridge
 from microcrew.models.client import Models, Notify
 from microcrew.records.calls import Call, ModelCall, Question, StepCall, ToolUse
-from microcrew.records.errors import MicrocrewError
 from microcrew.runtime.runtime import Runtime
 
 
@@ -20,10 +19,7 @@ async def execute(call: Call, by: Any, models: Models, notify: Notify) -> Any:
     if isinstance(call, ToolUse):
         return await by.attempt(call.arguments)
     assert isinstance(call, StepCall)
-    try:
-        return await bridge.call(by.fn, *call.args, **call.kwargs)
-    except SystemExit as error:  # from an async step, it would stop the event loop
-        raise MicrocrewError(f"the step raised {error!r}") from error
+    return await bridge.call(by.fn, *call.args, **call.kwargs)
 
 
 class LocalRuntime(Runtime):
@@ -39,7 +35,7 @@ class LocalRuntime(Runtime):
         first = self.models.chain(llm)[0]
         return first.name, first.identity
 
-    async def execute(self, call: Call, by: Any) -> Any:
+    async def execute(self, call: Call, by: Any, key: str) -> Any:
         return await execute(call, by, self.models, lambda kind, *fields: self.emit(kind, call.path, *fields))
 
     async def ask(self, question: Question) -> Any:

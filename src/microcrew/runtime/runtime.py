@@ -53,13 +53,17 @@ class Runtime:
     def now(self) -> float:
         raise NotImplementedError
 
-    async def execute(self, call: Call, by: Any) -> Any:
+    async def execute(self, call: Call, by: Any, key: str) -> Any:
         """Really make a model call, a tool call or a step's call."""
         raise NotImplementedError
 
     def model_of(self, llm: Any) -> tuple[str, str]:
         """The name of the model that a setting means, and all about it that belongs in a call's key."""
         raise NotImplementedError
+
+    async def recall(self, key: str, call: Call, by: Any) -> Any:
+        """The recorded outcome, or `MISSING`."""
+        return self.journal.replay(key, call, by)
 
     async def ask(self, question: Question) -> Any:
         """A person's answer, or None if nobody is there."""
@@ -99,7 +103,7 @@ class Runtime:
         name, model = self.model_of(by) if isinstance(call, ModelCall) else ("", "")
         key = self.journal.key(call, by, model)
         try:
-            outcome = self.journal.replay(key, call, by)
+            outcome = await self.recall(key, call, by)
             if not (reused := outcome is not MISSING):
                 self._admit(call)
             if isinstance(call, ModelCall):
@@ -163,14 +167,14 @@ class Runtime:
 
     async def _fresh(self, call: Call, by: Any, key: str) -> Any:
         if isinstance(call, Ask):
-            return as_text(await self._consult(call.path, key, call.text, approval=False))
+            return as_text(await self._consult(call.path, key, call.text, call.approval))
         # An approval is part of the call and is not recorded alone, so a call that was in flight is asked about again.
         if isinstance(call, ToolUse) and call.approve:
             answer = await self._consult(call.path, key, f"Allow {call.name} with {as_text(call.arguments)}?", True)
             if not approves(answer):
                 said = f" They said: {answer}" if isinstance(answer, str) else ""
                 return ToolResult(f"The user refused this call, and it did not run.{said}", failed=True)
-        outcome = await self.execute(call, by)
+        outcome = await self.execute(call, by, key)
         if isinstance(call, ModelCall):
             self.tally(call.path, outcome.usage, reused=False)
             self.tokens += _tokens(call, outcome)

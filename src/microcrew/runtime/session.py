@@ -9,6 +9,7 @@ from microcrew.records.codec import clip
 from microcrew.records.messages import Message
 
 MAX_TURNS = 20
+MAX_TURNS_IN_MEMORY = 10_000  # of all the sessions of a crew that has no store
 MAX_CHARACTERS = 8_000  # about 2,000 tokens, a quarter of Groq's free minute
 
 

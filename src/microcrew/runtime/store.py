@@ -18,7 +18,7 @@ from microcrew.records.codec import dump_event, load_event
 from microcrew.records.errors import StoreError
 from microcrew.records.events import Event, RunFinished, TextDelta
 from microcrew.runtime.keys import never_seen
-from microcrew.runtime.session import MAX_TURNS
+from microcrew.runtime.session import MAX_TURNS, MAX_TURNS_IN_MEMORY
 
 VERSION = 1
 APPLICATION_ID = 0x6D637277  # "mcrw", so that another program's database is never written to
@@ -94,10 +94,13 @@ class Store:
         with self._lock:
             self._db.close()
 
-    def runs(self, session: str | None = None) -> list[RunInfo]:
-        """The stored runs, or those of one session, newest first."""
-        where, values = ("", ()) if session is None else ("WHERE session = ?", (session,))
-        rows = self._read(f"SELECT id, crew, status, session, updated, driver FROM runs {where}", *values)
+    def runs(self, session: str | None = None, *, run_id: str | None = None) -> list[RunInfo]:
+        """The stored runs, newest first: all, or those with this session or id."""
+        wanted = {column: value for column, value in (("session", session), ("id", run_id)) if value is not None}
+        where = " AND ".join(["true", *(f"{column} = ?" for column in wanted)])
+        rows = self._read(
+            f"SELECT id, crew, status, session, updated, driver FROM runs WHERE {where}", *wanted.values()
+        )
         found = [
             RunInfo(id, crew, "interrupted" if status == "running" and not self._is_alive(driver) else status, *rest)
             for id, crew, status, *rest, driver in rows
@@ -132,6 +135,8 @@ class Store:
             mine = "FROM turns WHERE crew = :crew AND session = :session"
             stale = f"DELETE {mine} AND id NOT IN (SELECT id {mine} ORDER BY id DESC LIMIT {MAX_TURNS})"
             db.execute(stale, {"crew": crew, "session": session})
+            if not self.path:
+                db.execute("DELETE FROM turns WHERE id <= (SELECT max(id) FROM turns) - ?", (MAX_TURNS_IN_MEMORY,))
 
     # One driver for a run. It holds a lock on a file of its own, which the system frees when its process dies.
 
