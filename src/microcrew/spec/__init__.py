@@ -27,4 +27,10 @@ def load_crew(path: str | os.PathLike[str]) -> Crew:
 def to_yaml(spec: CrewSpec) -> str:
     """Text that `load_crew` reads back as the same spec."""
     data = {"version": VERSION, **spec.model_dump(exclude_defaults=True)}
-    return yaml.safe_dump(data, sort_keys=False, allow_unicode=True, width=120)
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        """Several lines read best as a block. PyYAML loses U+0085 unless it is in double quotes."""
+        return super().represent_scalar(tag, value, '"' if "\x85" in value else "|" if "\n" in value else style)

@@ -48,7 +48,7 @@ class _Builder:
         self.names, self.taken = names, set[str]()
 
     def crew(self, spec: CrewSpec) -> Crew:
-        budget = spec.budget and Budget(**spec.budget.model_dump())
+        budget = Budget(**spec.budget.model_dump()) if spec.budget else None
         with Crew(spec.name, llm=self.llm(spec), max_concurrency=spec.max_concurrency, budget=budget) as crew:
             self.members(spec.agents, "agents")
         return crew
@@ -132,7 +132,7 @@ class _Builder:
                 raise SpecError(f"{value} is no function.")
             return predicate  # type: ignore[no-any-return]
         if words and value not in words:
-            raise unknown(f"choice of {source!r} such as", value, words)
+            raise unknown("choice", value, words)
         try:
             wanted = TypeAdapter(typed.kind).validate_python(value) if typed else value
         except ValidationError:
@@ -167,7 +167,7 @@ def _edges(specs: dict[str, AnyNode], places: Mapping[str, Place]) -> dict[str, 
             raise SpecError(f"{name!r} has `when` but no `after`. Say whose output it tests.", *places[name], "when")
         for index, source in enumerate(spec.after):
             if source not in specs:
-                raise unknown("node beside this one named", source, specs, *places[name], "after", index)
+                raise unknown("node", source, specs, *places[name], "after", index)
     try:
         order = list(graphlib.TopologicalSorter({name: spec.after for name, spec in specs.items()}).static_order())
     except graphlib.CycleError as error:

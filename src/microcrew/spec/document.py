@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from microcrew.records.codec import mend
 from microcrew.spec.shape import Place, SpecError
 
 MAX_BYTES = 1_000_000
@@ -28,11 +29,14 @@ class Document:
         try:
             with path.open("rb") as file:
                 content = file.read(MAX_BYTES + 1)
-            if len(content) > MAX_BYTES:
-                raise SpecError(f"{path} is over the limit of {MAX_BYTES:,} bytes. Pass long texts as inputs.")
-            root = yaml.compose(content, yaml.BaseLoader)
         except OSError as error:
             raise SpecError(f"Can't read {path}: {error.strerror}.") from None
+        if len(content) > MAX_BYTES:
+            raise SpecError(f"{path} is over the limit of {MAX_BYTES:,} bytes. Pass long texts as inputs.")
+        try:
+            root = yaml.compose(content, yaml.BaseLoader)
+        except (ValueError, OverflowError):
+            raise SpecError(f"{path} has a \\U escape that is no character. Put that text in single quotes.") from None
         except RecursionError:
             raise SpecError(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels.") from None
         except yaml.reader.ReaderError as error:
@@ -68,7 +72,7 @@ class Document:
         if not re.fullmatch(r"tag:yaml.org,2002:(str|int|float|bool|null|seq|map)", node.tag):
             raise self._error(node, f"The tag {node.tag} is not allowed. Remove it, or quote text that starts with !.")
         if isinstance(node, yaml.ScalarNode):
-            return None if node.style is None and node.value in ("", "~", "null", "Null", "NULL") else node.value
+            return None if node.style is None and node.value in ("", "~", "null", "Null", "NULL") else mend(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self._plain(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
         return self._mapping(node, place, depth + 1)

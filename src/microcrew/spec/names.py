@@ -8,6 +8,7 @@ import inspect
 import os
 import re
 import sys
+import traceback
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -62,7 +63,7 @@ class Names:
         variable = settings.pop("api_key_env", None)
         if settings["model"].startswith("local:") and os.path.exists(file := folder / settings["model"][6:]):
             settings["model"] = f"local:{file}"
-        return _KeyedLLM(variable, **settings) if variable else LLM(**settings)  # type: ignore[arg-type]
+        return _KeyedLLM(variable, **settings) if variable else LLM(**settings)
 
     def tools(self, entry: str | dict[str, Any]) -> list[Any]:
         """The tools of one entry: a name, or names with their settings."""
@@ -161,9 +162,10 @@ def find_code(name: str, folder: Path) -> Any:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
             raise unknown("module", source, sorted(path.stem for path in folder.glob("*.py"))) from None
-        raise SpecError(f"Can't import {source}: {describe(error)}") from error
+        lines = [f", line {at.lineno}" for at in traceback.extract_tb(error.__traceback__) if at.filename == str(file)]
+        raise SpecError(f"Can't import {source}{''.join(lines[-1:])}: {describe(error)}") from error
     if not hasattr(module, attribute):
-        raise unknown(f"name in {source} such as", attribute, [key for key in vars(module) if key[0] != "_"])
+        raise unknown("name", attribute, [key for key in vars(module) if key[0] != "_"])
     return getattr(module, attribute)
 
 

@@ -1,0 +1,5 @@
+"""`python -m microcrew`."""
+
+from microcrew.cli import main
+
+raise SystemExit(main())

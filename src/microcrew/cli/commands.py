@@ -1,0 +1,104 @@
+"""Loading a target, and the commands that don't run one themselves."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+from microcrew import Crew
+from microcrew.cli.output import give, tell
+from microcrew.engine.node import Node
+from microcrew.records.errors import ConfigError, require
+from microcrew.runtime.store import Store
+from microcrew.runtime.trace import Trace
+
+
+def load_target(args: argparse.Namespace) -> Crew:
+    """The target, with the flags in place of its own settings."""
+    file, name = split_target(args.target)
+    if not file.is_file():
+        raise ConfigError(f"There is no file {str(file)!r}. A target is crew.yaml or file.py:name.")
+    if file.suffix == ".py":
+        from microcrew.spec.names import find_code
+
+        sys.path.insert(0, str(file.resolve().parent))  # as `python file.py` does
+        crew = find_code(f"{file.name}:{name}", file.resolve().parent)
+    else:
+        crew = Crew.from_yaml(file)
+    if not isinstance(crew, Node):
+        raise ConfigError(f"{args.target} is a {type(crew).__name__}. Name a Crew or an Agent, as in {file}:crew.")
+    if not isinstance(crew, Crew):
+        node, crew = crew, Crew(crew.name)
+        crew.add_agent(node)
+    crew.llm, crew.store = getattr(args, "llm", None) or crew.llm, getattr(args, "store", None) or crew.store
+    crew.verbose = False
+    return crew
+
+
+def split_target(target: str) -> tuple[Path, str]:
+    file, marker, name = target.rpartition(".py:")
+    return (Path(f"{file}.py"), name) if marker else (Path(target), "crew")
+
+
+def plot(args: argparse.Namespace) -> None:
+    picture = load_target(args).plot()
+    if not args.output:
+        return give(args, picture.outline)
+    if (kind := args.output.suffix[1:].lower()) not in ("svg", "png", "pdf", "dot"):
+        raise ConfigError(f"Can't draw {args.output}. End its name in .svg, .png, .pdf or .dot.")
+    args.output.write_bytes(picture.source.encode() if kind == "dot" else picture.pipe(format=kind))
+    return give(args, str(args.output))
+
+
+def serve(args: argparse.Namespace) -> None:
+    require("fastapi", "serve")
+    from microcrew import serve as service
+
+    port = args.port or os.environ.get("PORT") or "8080"
+    if not (port.isdecimal() and len(port) <= 5 and int(port) < 2**16):
+        raise ConfigError(f"{port!r} is no port. Give --port, or $PORT, a number up to 65535.")
+    service.serve(load_target(args), host=args.host, port=int(port), token=os.environ.get("MICROCREW_TOKEN") or None)
+
+
+def worker(args: argparse.Namespace) -> None:
+    require("temporalio", "temporal")
+    from microcrew.temporal import work
+
+    if args.slots is not None and args.slots < 1:
+        raise ConfigError(f"--slots {args.slots} would run nothing. Give a number from 1 up.")
+    work(load_target(args), args.engine, slots=args.slots)
+
+
+def runs(args: argparse.Namespace) -> None:
+    with _existing_store(args) as store:
+        for run_id in args.delete:
+            store.delete(run_id)
+            tell(f"Deleted {run_id}.")
+        stored = store.runs(args.session)
+    if args.json:
+        give(args, json.dumps([vars(run) for run in stored]))
+    elif not args.delete:
+        rows = [("RUN", "STATUS", "UPDATED", "CREW", "SESSION")]
+        for run in stored:
+            updated = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.updated))
+            rows.append((run.run_id, run.status, updated, run.crew, run.session or ""))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        give(args, "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+def report(args: argparse.Namespace) -> None:
+    from microcrew.views.report import write_report
+
+    with _existing_store(args) as store:
+        trace = Trace(store.events(args.run_id))
+    give(args, str(write_report(trace, args.output)))
+
+
+def _existing_store(args: argparse.Namespace) -> Store:
+    if not (path := Path(args.store).expanduser()).is_file() or not path.stat().st_size:
+        raise ConfigError(f"There is no store at {path}. Name one with --store; `microcrew run --store` makes it.")
+    return Store(path)

@@ -1,0 +1,92 @@
+"""The commands' flags and help."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from microcrew.cli.commands import plot, report, runs, serve, worker
+from microcrew.cli.running import meta, run
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    epilog = "Exit codes: 0 done, 1 failed, 2 a mistake in the command or the crew, 3 paused, 130 interrupted."
+    parser = argparse.ArgumentParser("microcrew", description="Run, draw and serve crews of agents.", epilog=epilog)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    pairs: dict[str, Any] = {"action": "append", "default": [], "type": _pair}
+    several: dict[str, Any] = {"action": "append", "default": []}
+    switch: dict[str, Any] = {"action": "store_true"}
+
+    def command(fn: Callable[[argparse.Namespace], int | None], about: str, *shared: str) -> Callable[..., Any]:
+        own = commands.add_parser(fn.__name__, help=about, description=about)
+        own.set_defaults(command=fn)
+        for name in shared:
+            own.add_argument(name, **common[name])
+        return own.add_argument
+
+    common: dict[str, dict[str, Any]] = {
+        "target": {"help": "crew.yaml, or file.py:name"},
+        "--llm": {"metavar": "MODEL", "help": "the crew's model, such as local or ollama:llama3.2"},
+        "--store": {"metavar": "FILE", "help": "keep runs and conversations in this SQLite file"},
+        "--run-id": {"metavar": "ID", "help": "name the run; if the store holds it, go on with it"},
+        "--answer": {**pairs, "metavar": "ID=TEXT", "help": "answer a paused run's question; yes approves"},
+        "--json": {**switch, "help": "give the result as JSON"},
+        "--quiet": {**switch, "help": "show no progress"},
+    }
+    add = command(run, "Run a crew.", *common)
+    add("message", nargs="?", help="the input `message`; - reads it from stdin")
+    add("--input", **pairs, metavar="NAME=TEXT", help="fill in {NAME}; NAME:=JSON gives a list or a number")
+    add("--chat", **switch, help="run once for each line of stdin, as one conversation")
+    add("--session", metavar="ID", help="carry on this conversation")
+    add("--rerun", **several, metavar="NODE", help="make this node's calls again")
+    add("--engine", metavar="URL", help="run on workers, at temporal://host:port")
+
+    add = command(plot, "Show a crew's graph.", "target")
+    add("-o", "--output", type=Path, metavar="FILE", help="draw it in a .svg, .png, .pdf or .dot file")
+
+    add = command(serve, "Serve a crew over HTTP.", "target", "--llm", "--store")
+    add("--host", default="127.0.0.1", help="any address but loopback needs MICROCREW_TOKEN")
+    add("--port", help="default: $PORT, or 8080")
+
+    add = command(worker, "Do a crew's work for Temporal.", "target", "--llm")
+    add("--engine", required=True, metavar="URL", help="temporal://host:port")
+    add("--slots", type=int, metavar="N", help="the most calls to make at once")
+
+    add = command(runs, "List or delete stored runs.", "--json")
+    add("--store", default="runs.db", metavar="FILE", help="default: runs.db")
+    add("--session", metavar="ID", help="list only this conversation's")
+    add("--delete", **several, metavar="ID", help="delete this run")
+
+    add = command(report, "Write a stored run as one HTML page.")
+    add("run_id")
+    add("--store", default="runs.db", metavar="FILE", help="default: runs.db")
+    add("-o", "--output", default="run.html", metavar="FILE", help="default: run.html")
+
+    add = command(meta, "Plan a crew for a goal, and run it.", *list(common)[1:])
+    add("query", help="the goal")
+    add("--web", action=argparse.BooleanOptionalAction, help="search and read the web; default: if installed")
+    add("--files", default=".", metavar="FOLDER", help="the folder that it may read and write; default: this one")
+    add("--no-files", **switch, help="give it no files")
+    add("--no-approval", **switch, help="let it read and write files without asking")
+    add("--tool", **several, metavar="MODULE:NAME", help="grant this tool too")
+    add("--toolbox", metavar="FOLDER", help="keep the tools that it writes here")
+    add("--no-toolbox", **switch, help="let it write no tools")
+    add("--packages", **switch, help="let written tools install packages and run outside the sandbox, with approval")
+    add("--save", metavar="FILE", help="save the plan as YAML, if it met the goal")
+
+    if argv and argv[0] in commands.choices:  # alone, a command's parser takes a message after its flags too
+        return commands.choices[argv[0]].parse_intermixed_args(argv[1:])
+    return parser.parse_args(argv or ["--help"])
+
+
+def _pair(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise argparse.ArgumentTypeError(f"write {text!r} as name=value")
+    try:
+        return (name[:-1], json.loads(value)) if name.endswith(":") else (name, value)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"the value after {name}= is not JSON: {error}") from None

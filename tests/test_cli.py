@@ -1,0 +1,214 @@
+import asyncio
+import io
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from microcrew.cli import main
+from tests.model_server import ModelServer, error, tool_call
+
+CREW = """
+name: poems
+agents:
+  - {name: Poet, task_description: "Write about {topic}.", tools: [ask_user, {Files: {root: ., approve: true}}]}
+  - {name: Critic, task_description: Judge., after: Poet}
+"""
+APP = """
+import os, subprocess, sys
+from microcrew import Agent, Crew, step
+print("noise on import")
+class Note: pass
+with Crew() as crew:
+    @step
+    def work(*, numbers=()):
+        print("noise in a step")
+        subprocess.run([sys.executable, "-S", "-c", "print('noise from a child')"])
+        return {"sum": sum(numbers), "module": Note.__module__, "colour": os.environ.get("TEST_COLOUR")}
+helper = Agent("Helper", "", "Reply.")
+"""
+RUN = ("run", "crew.yaml", "--input", "topic=a=b")
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """The default model, in a folder that holds crew.yaml and cli_app.py."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("crew.yaml").write_text(CREW)
+    Path("cli_app.py").write_text(APP)
+    with ModelServer() as server:
+        monkeypatch.setenv("GROQ_BASE_URL", server.root)
+        monkeypatch.setenv("GROQ_API_KEY", server.key)
+        yield server
+
+
+@pytest.fixture
+def cli(server, capfd, monkeypatch):
+    def cli(*argv, stdin=""):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        try:
+            code = main(argv)
+        except SystemExit as end:
+            code = end.code
+        out, err = capfd.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err)
+
+    return cli
+
+
+def spawn(*argv):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    return subprocess.Popen([sys.executable, "-m", "microcrew", *argv], text=True, **pipes)
+
+
+def test_the_result_goes_to_stdout_and_progress_to_stderr(cli, server):
+    server.reply = ["a poem", "splendid"]
+    done = cli(*RUN, "--llm", "groq:other")
+    assert (done.code, done.out) == (0, "splendid\n")
+    assert "a poem" in done.err
+    assert "Write about a=b." in server.requests[0].prompt
+    assert server.requests[0]["model"] == "other"
+    assert cli(*RUN, "--quiet").err == ""
+    assert sorted(os.listdir()) == ["cli_app.py", "crew.yaml"]
+
+
+def test_a_forgotten_input_is_pointed_out(cli):
+    assert "--input topic=" in cli("run", "crew.yaml", "--quiet").err
+
+
+def test_a_message_may_follow_the_flags_or_come_from_stdin(cli, server):
+    assert cli("run", "cli_app.py:helper", "--quiet", "first message").out == "ok\n"
+    assert cli("run", "cli_app.py:helper", "-", stdin="second\nmessage").code == 0
+    assert "first message" in server.requests[0].prompt
+    assert "second\nmessage" in server.requests[1].prompt
+
+
+def test_json_stays_clean_whatever_the_crew_prints_and_env_files_are_read(server):
+    Path(".env").write_text("TEST_COLOUR=teal\r\n", encoding="utf-8-sig")
+    out, err = spawn("run", "cli_app.py:crew", "--json", "--input", "numbers:=[1, 2]").communicate()
+    result = json.loads(out)
+    assert result["output"] == {"sum": 3, "module": "cli_app", "colour": "teal"}
+    assert (result["status"], result["nodes"]["work"]["status"]) == ("done", "done")
+    assert err.count("noise") == 3
+
+
+def test_a_failed_run_exits_with_1_and_resumes_without_paying_twice(cli, server):
+    server.reply = ["a poem", error(400, "the service says no"), "splendid", "again"]
+    stored = (*RUN, "--store", "runs.db", "--run-id", "r1", "--quiet")
+    failed = cli(*stored)
+    assert (failed.code, failed.out) == (1, "")
+    assert "the service says no" in failed.err
+    assert cli(*stored).out == "splendid\n"
+    assert cli(*stored, "--rerun", "Critic").out == "again\n"
+    assert len(server.requests) == 4
+
+
+def test_a_paused_run_exits_with_3_and_goes_on_with_its_answers(cli, server):
+    server.reply = [tool_call("ask_user", question="Name?"), tool_call("write_file", path="p.txt", text="hi"), "saved"]
+    paused = cli(*RUN, "--store", "runs.db", "--json")
+    result = json.loads(paused.out)
+    (question,) = result["questions"]
+    assert (paused.code, result["status"], question["text"]) == (3, "paused", "Name?")
+
+    again = ("run", "crew.yaml", "--store", "runs.db")
+    approval = cli(*again, "--run-id", result["run_id"], "--answer", f"{question['id']}=p.txt")
+    assert (approval.code, approval.out, Path("p.txt").exists()) == (3, "", False)
+    advice = approval.err.rpartition("the same command with ")[2].split()
+    assert cli(*again, *advice).code == 0
+    assert Path("p.txt").read_text() == "hi"
+
+
+def test_ctrl_c_exits_with_130_and_keeps_what_is_done(cli, server):
+    waiting = threading.Event()
+
+    async def reply(request):
+        if "Judge." in request.prompt and not waiting.is_set():
+            waiting.set()
+            await asyncio.sleep(100)
+
+    server.reply = reply
+    stored = (*RUN, "--store", "runs.db", "--run-id", "r1")
+    process = spawn(*stored)
+    assert waiting.wait(60)
+    process.send_signal(signal.SIGINT)
+    out, err = process.communicate()
+    assert (process.returncode, out) == (130, "")
+    assert "Traceback" not in err
+    assert json.loads(cli(*stored, "--json").out)["usage"]["requests"] == 1
+
+
+def test_a_chat_remembers_asks_back_and_outlives_a_failed_turn(cli, server):
+    server.reply = ["poem 1", "one", error(400, "no"), tool_call("ask_user", question="How long?"), "poem 2", "two"]
+    chat = cli(*RUN, "--chat", "--quiet", stdin="I am Sam\n\nbreak\nanother\nfour lines\n")
+    assert (chat.code, chat.out) == (1, "one\ntwo\n")
+    assert "How long?" in chat.err
+    assert "I am Sam" in server.requests[-2].prompt
+    assert server.requests[-2]["messages"][-1]["content"] == "four lines"
+
+
+def test_a_session_lasts_from_one_command_to_the_next(cli, server):
+    for session, message in [("a", "I am Sam"), ("b", "Hello"), ("a", "Who am I?")]:
+        cli("run", "cli_app.py:helper", message, "--store", "runs.db", "--session", session)
+    assert ["I am Sam" in request.prompt for request in server.requests] == [True, False, True]
+
+
+def test_stored_runs_can_be_listed_reported_and_deleted(cli, server):
+    server.reply = ["a singular poem"]
+    for run_id in ("r1", "r2"):
+        cli(*RUN, "--store", "runs.db", "--run-id", run_id)
+    assert [line.split()[:2] for line in cli("runs").out.splitlines()[1:]] == [["r2", "done"], ["r1", "done"]]
+    assert Path(cli("report", "r1").out.strip()).name == "run.html"
+    assert "a singular poem" in Path("run.html").read_text()
+    assert cli("runs", "--delete", "r1").code == 0
+    assert [run["run_id"] for run in json.loads(cli("runs", "--json").out)] == ["r2"]
+    assert "has no run 'r1'" in cli("report", "r1").err
+
+
+def test_a_plot_is_text_or_a_picture_and_calls_no_model(cli, server):
+    assert "Critic  after Poet" in cli("plot", "crew.yaml").out
+    assert cli("plot", "crew.yaml", "-o", "crew.svg").code == 0
+    assert "Critic</text>" in Path("crew.svg").read_text()
+    assert not server.requests
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("run missing.yaml", "There is no file 'missing.yaml'"),
+        ("run bad.yaml", "bad.yaml:1: There is no key 'agent'. Did you mean 'agents'?"),
+        ("run bad.py:crew", "bad.py, line 2: NameError"),
+        ("run cli_app.py:crw", "Did you mean 'crew'?"),
+        ("run cli_app.py:os", "is a module. Name a Crew"),
+        ("run crew.yaml --input topic", "name=value"),
+        ("run crew.yaml --input topic:=[", "not JSON"),
+        ("run crew.yaml --input subject=x", "mentions {topic}"),
+        ("run crew.yaml --session s", "Add --store"),
+        ("run crew.yaml --store crew.yaml", "is no store"),
+        ("run crew.yaml --chat --run-id r", "Leave out --run-id"),
+        ("plot crew.yaml -o crew.doc", "End its name in"),
+        ("plot crew.yaml -o nowhere/crew.dot", "No such file"),
+        ("serve crew.yaml --port http", "is no port"),
+        ("worker crew.yaml", "--engine"),
+        ("runs", "There is no store at runs.db"),
+        ("report r1 --store deep/runs.db", "There is no store"),
+        ("rnu", "invalid choice"),
+    ],
+)
+def test_a_mistake_exits_with_2_names_its_cause_and_makes_no_file(cli, server, command, expected):
+    Path("bad.yaml").write_text("agent: []")
+    Path("bad.py").write_text("import os\nundefined")
+    end = cli(*command.split())
+    assert (end.code, end.out, server.requests) == (2, "", [])
+    assert expected in end.err
+    assert set(os.listdir()) <= {"crew.yaml", "cli_app.py", "bad.yaml", "bad.py", "__pycache__"}
+
+
+def test_with_json_a_mistake_is_json_too(cli):
+    assert json.loads(cli("run", "missing.yaml", "--json").out)["status"] == "error"
