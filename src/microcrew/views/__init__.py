@@ -20,6 +20,10 @@ def in_notebook() -> bool:
 
 def watcher() -> Callable[[Event], None]:
     """What `verbose=True` shows of one run."""
+    if in_notebook():
+        from microcrew.views.notebook import Live
+
+        return Live()
     from microcrew.views.console import Console
 
     return Console()

@@ -11,7 +11,7 @@ import graphviz
 from microcrew.records.sketch import Sketch
 from microcrew.runtime.trace import Trace
 from microcrew.views.picture import Picture
-from microcrew.views.progress import COLOURS, Address, Progress, critical_path, members_of, progress_of, summary, walk
+from microcrew.views.progress import COLOURS, Address, critical_path, members_of, progress_of, summary, walk
 from microcrew.views.words import dotted, harmless, one_line
 
 INK, MUTED, LINE = "#0f172a", "#526077", "#94a3b8"
@@ -32,21 +32,19 @@ LARGE = 300  # the weight from which layout is quick rather than pretty
 def draw(sketch: Sketch, trace: Trace | None = None, links: Mapping[Address, str] | None = None) -> Picture:
     """With a trace, each node shows its status, time and tokens, and the critical path is bold."""
     length, weight = measure(sketch)
-    font = {"fontname": "Helvetica", "fontcolor": MUTED, "fontsize": "10"}
+    font = {"fontname": "Arial", "fontcolor": INK, "fontsize": "12"}
     picture = Picture(
         sketch.name if _is_safe(sketch.name) else "crew",
-        graph_attr=font | {"rankdir": "LR" if length <= ACROSS else "TB", "pad": "0.2", "nodesep": "0.3"},
-        node_attr=font | {"shape": "box", "style": "rounded,filled", "margin": "0.18,0.1", "penwidth": "1.2"},
+        graph_attr=font | {"rankdir": "LR" if length <= ACROSS else "TB", "compound": "true", "pad": "0.2"},
+        node_attr=font | {"shape": "box", "margin": "0.2,0.1", "penwidth": "1.2"},
         edge_attr=font | {"color": LINE, "arrowsize": "0.7", "penwidth": "1.2"},
     )
-    picture.node_attr.update(fontcolor=INK, fontsize="12")
-    picture.graph_attr.update(compound="true", ranksep="0.45")
     if weight > LARGE:
         picture.graph_attr.update(splines="line", nslimit="2", mclimit="0.1")
     drawing = _Drawing(sketch, trace, links or {})
     drawing.add_members(picture, sketch, ())
     if trace and drawing.critical:
-        caption = _text(dotted(*summary(trace.events), "critical path in bold"))
+        caption = _small(dotted(*summary(trace), "critical path in bold"))
         picture.graph_attr["label"] = f"< <br/>{caption}>"
     picture.outline = outline(sketch, trace)
     return picture
@@ -54,7 +52,7 @@ def draw(sketch: Sketch, trace: Trace | None = None, links: Mapping[Address, str
 
 def outline(sketch: Sketch, trace: Trace | None = None) -> str:
     """The graph as text: a line for each node, with what it waits for."""
-    nodes = progress_of(trace.events) if trace else {}
+    nodes = progress_of(trace) if trace else {}
     lines = [sketch.name]
     for place, node in walk(sketch):
         after = ", ".join(name if when is None else f"{name} (when {when})" for name, when in node.after)
@@ -63,7 +61,7 @@ def outline(sketch: Sketch, trace: Trace | None = None) -> str:
             node.note,
             after and f"after {after}",
             f"tools: {', '.join(node.tools)}" * bool(node.tools),
-            nodes.get(place, Progress()).caption if trace else "",
+            nodes[place].caption if trace else "",
         )
         lines.append(f"{'  ' * len(place)}{node.name}  {facts}".rstrip())
     return "\n".join(harmless(line).replace("\n", "\\n") for line in lines)
@@ -84,8 +82,8 @@ def measure(group: Sketch) -> tuple[int, int]:
 class _Drawing:
     def __init__(self, sketch: Sketch, trace: Trace | None, links: Mapping[Address, str]) -> None:
         self.links, self.nodes = links, dict(walk(sketch))
-        self.progress = progress_of(trace.events) if trace else None
-        ended = trace and summary(trace.events)[0] != "running"
+        self.progress = progress_of(trace) if trace else None
+        ended = trace and summary(trace)[0] != "running"
         self.critical = critical_path(sketch, self.progress) if ended and self.progress else {}
         self.ids: dict[Address, str] = {}
         taken: set[str] = set()
@@ -117,23 +115,24 @@ class _Drawing:
         node, critical = self.nodes[place], place in self.critical
         line, fill = KINDS.get(node.kind, KINDS["agent"])
         tools = node.tools if len(node.tools) <= MAX_TOOLS else (*node.tools[:10], f"and {len(node.tools) - 10} more")
-        rows = [_font(node.name, 12, INK, "b")]
+        rows = [f"<b>{_text(node.name)}</b>"]
         if note := node.note or node.kind * (node.kind in ("remote", "meta")):
-            rows.append(_font(one_line(note, 70), 10, MUTED))
-        rows += [_font(tool, 10, MUTED, face="Courier") for tool in tools]
+            rows.append(_small(one_line(note, 70)))
+        rows += [_small(tool, face="Courier") for tool in tools]
         style = "filled" if node.kind == "step" else "rounded,filled"
         if self.progress is not None:
-            progress = self.progress.get(place, Progress())
+            progress = self.progress[place]
             line, fill = COLOURS[progress.status][0], "#fcfdfe" if node.members else COLOURS[progress.status][1]
-            rows.append(_font(progress.caption, 10, line if progress.starts else MUTED))
+            rows.append(_small(progress.caption, line))
             style += ",dashed" * (progress.status == "skipped")
-        cells = "".join(f"<tr><td{' align=' + repr('left') if node.members else ''}>{row}</td></tr>" for row in rows)
+        cell = '<td align="left">' if node.members else "<td>"
+        cells = "".join(f"<tr>{cell}{row}</td></tr>" for row in rows)
         label = f'<<table border="0" cellspacing="0" cellpadding="1">{cells}</table>>'
         look = {"label": label, "color": line, "fillcolor": fill, "style": style}
         if node.members:
             look["penwidth"] = "1"
         elif critical:
-            look |= {"penwidth": "2.4", "class": "critical"}
+            look |= {"penwidth": "2.2", "class": "critical"}
         return look | ({"href": self.links[place], "tooltip": " "} if place in self.links else {})
 
     def add_edge(self, graph: graphviz.Digraph, source: Address, target: Address, when: str | None) -> None:
@@ -142,12 +141,10 @@ class _Drawing:
             look["ltail"] = self.ids[source]
         if self.nodes[target].members:
             look["lhead"] = self.ids[target]
-        if "ltail" in look or "lhead" in look:
-            look["minlen"] = "1"
         if when is not None:
-            look |= {"label": f"< {_text(one_line(when, 60))} >", "style": "dashed"}
+            look |= {"label": f"<{_small(f' {one_line(when, 60)} ')}>", "style": "dashed"}
         if self.critical.get(target) == source[-1]:
-            look |= {"color": INK, "penwidth": "2.2", "class": "critical"}
+            look |= {"color": "#334155", "penwidth": "2", "class": "critical"}
         graph.edge(self.ids[self.end(source, -1)], self.ids[self.end(target, 0)], **look)
 
     def end(self, place: Address, which: int) -> Address:
@@ -166,6 +163,5 @@ def _text(text: str) -> str:
     return html.escape(harmless(text), quote=False).replace("\\", "\\\\").replace("\n", "<br/>")
 
 
-def _font(text: str, size: int, colour: str, tag: str = "", face: str = "Helvetica") -> str:
-    inner = f"<{tag}>{_text(text)}</{tag}>" if tag else _text(text)
-    return f'<font face="{face}" point-size="{size}" color="{colour}">{inner}</font>'
+def _small(text: str, colour: str = MUTED, face: str = "Arial") -> str:
+    return f'<font face="{face}" point-size="10" color="{colour}">{_text(text)}</font>'

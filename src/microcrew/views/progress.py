@@ -9,6 +9,7 @@ from microcrew.records import events
 from microcrew.records.calls import Path, address
 from microcrew.records.messages import Usage
 from microcrew.records.sketch import Sketch
+from microcrew.runtime.trace import Trace
 from microcrew.views.words import count, dotted, duration, tokens
 
 Address = tuple[str, ...]
@@ -21,8 +22,8 @@ COLOURS = {
     "paused": ("#b45309", "#fef3c7"),
     "done": ("#15803d", "#dcfce7"),
     "reused": ("#7c3aed", "#ede9fe"),
-    "skipped": ("#94a3b8", "#f8fafc"),
-    "pending": ("#94a3b8", "#ffffff"),
+    "skipped": ("#64748b", "#f1f5f9"),
+    "pending": ("#64748b", "#ffffff"),
 }
 
 
@@ -50,11 +51,10 @@ class Progress:
         return dotted(self.status * (self.status != "done"), times, duration(self.seconds), tokens(self.usage))
 
 
-def progress_of(past: list[events.Event]) -> dict[Address, Progress]:
-    """Nodes that the run has not reached are left out."""
-    nodes: dict[Address, Progress] = {}
+def progress_of(trace: Trace) -> dict[Address, Progress]:
+    nodes = {place: Progress() for place, _ in walk(trace.graph)}
     started: set[Path] = set()
-    for event in past:
+    for event in trace.events:
         if isinstance(event, events.NodeStarted):
             node = nodes.setdefault(address(event.path), Progress())
             started.add(event.path)
@@ -67,6 +67,10 @@ def progress_of(past: list[events.Event]) -> dict[Address, Progress]:
             if event.path in started:  # a node that is skipped, or whose condition raises, ends without starting
                 node.running -= 1
                 node.seconds, node.since = node.seconds + event.time - node.since, event.time
+    for place, node in nodes.items():
+        around = nodes.get(place[:-1])
+        if node.status == "pending" and around and around.status in ("skipped", "done"):
+            node.endings.add("skipped")
     return nodes
 
 
@@ -89,7 +93,7 @@ def critical_path(group: Sketch, nodes: dict[Address, Progress], within: Address
     """The chain of nodes whose times add up to the most, each with the name of the one before it."""
     longest: dict[str, tuple[float, str | None, Sketch]] = {}
     for member in members_of(group):
-        if (node := nodes.get((*within, member.name))) and node.starts:
+        if (node := nodes[*within, member.name]).starts:
             before = max((n for n, _ in member.after if n in longest), key=lambda n: longest[n][0], default=None)
             longest[member.name] = (node.seconds + (longest[before][0] if before else 0), before, member)
     path: dict[Address, str | None] = {}
@@ -101,9 +105,9 @@ def critical_path(group: Sketch, nodes: dict[Address, Progress], within: Address
     return path
 
 
-def summary(past: list[events.Event]) -> tuple[str, str]:
+def summary(trace: Trace) -> tuple[str, str]:
     """A run's status, and what it took."""
-    if not (past and isinstance(end := past[-1], events.RunFinished)):
+    if not (trace.events and isinstance(end := trace.events[-1], events.RunFinished)):
         return "running", ""
     requests = count(end.usage.requests, "request") * bool(end.usage.requests)
     return end.status, dotted(duration(end.seconds), tokens(end.usage), requests)

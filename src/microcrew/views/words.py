@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import re
 
 from microcrew.records import events
@@ -21,6 +22,10 @@ def harmless(text: str) -> str:
 def spelled_out(text: str) -> str:
     """The text with every character visible, for a person who must judge exactly what it says."""
     return "".join(c if c == "\n" or (c.isprintable() and not _BLANK.match(c)) else ascii(c)[1:-1] for c in text)
+
+
+def as_html(text: str) -> str:
+    return html.escape(harmless(text))
 
 
 def one_line(text: str, limit: int = 200) -> str:

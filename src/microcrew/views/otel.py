@@ -1,0 +1,164 @@
+"""A run as OpenTelemetry spans, by the GenAI semantic conventions."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from microcrew.models.providers import PROVIDERS
+from microcrew.records import events
+from microcrew.records.calls import Path, address, label
+from microcrew.records.codec import as_text
+from microcrew.records.errors import require
+from microcrew.records.messages import Message, Reply
+from microcrew.runtime.trace import Trace
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span, TracerProvider
+
+__all__ = ["Spans"]
+
+MODEL = "model"  # a span is kept by its path, and by this, a tool call's id in a tuple, or None for the node itself
+
+
+@dataclass
+class _Run:
+    shape: Trace = field(default_factory=Trace)  # only the events that give the graph
+    session: str | None = None
+    open: dict[tuple[Path, Any], Span] = field(default_factory=dict)
+    calls: dict[Path, list[str]] = field(default_factory=dict)  # the ids of each node's tool calls, in order
+    history: dict[Path, tuple[Message, ...]] = field(default_factory=dict)
+
+
+class Spans:
+    """A listener for `Crew(on_event=Spans())`: a span for each run, node, model call and tool call.
+
+    One serves many runs at once. Prompts, replies, arguments, results and error texts are sent only with `content`.
+    """
+
+    def __init__(self, tracer_provider: TracerProvider | None = None, *, content: bool = False) -> None:
+        self._api = require("opentelemetry.trace", "otel")
+        self._tracer = self._api.get_tracer("microcrew", tracer_provider=tracer_provider)
+        self._content = content
+        self._runs: dict[str, _Run] = {}
+
+    def __call__(self, event: events.Event) -> None:
+        if isinstance(event, events.RunStarted):
+            self._runs[event.run_id] = _Run(session=event.session)
+        if not (run := self._runs.get(event.run_id)):
+            return
+        path = event.path
+        match event:
+            case events.RunStarted(graph=graph):
+                run.shape.add(event)
+                span = self._start(run, event, None, None, "invoke_workflow", graph.name)
+                span.set_attributes({"gen_ai.workflow.name": graph.name, "microcrew.run.id": event.run_id})
+            case events.Planned():
+                run.shape.add(event)
+            case events.NodeStarted():
+                self._start_node(run, event)
+            case events.ModelStarted():
+                provider, model = _provider_and_model(event.model)
+                span = self._start(run, event, MODEL, run.open.get((path, None)), "chat", model)
+                span.set_attributes({"gen_ai.provider.name": provider, "gen_ai.request.model": model})
+                if self._content:
+                    run.history[path] = run.history.get(path, ()) + event.messages
+                    span.set_attribute("gen_ai.input.messages", _messages(run.history[path]))
+            case events.ModelFinished():
+                self._end(run, event, MODEL, self._about_reply(event.reply, event.reused))
+            case events.ToolStarted():
+                run.calls.setdefault(path, []).append(event.call_id)
+                span = self._start(run, event, (event.call_id,), run.open.get((path, None)), "execute_tool", event.name)
+                call = {"name": event.name, "type": "function", "call.id": event.call_id}
+                call |= {"call.arguments": as_text(event.arguments)} if self._content else {}
+                span.set_attributes({f"gen_ai.tool.{key}": value for key, value in call.items()})
+            case events.ToolFinished():
+                result = {"gen_ai.tool.call.result": event.result} if self._content else {}
+                error = event.result if event.failed else None
+                self._end(run, event, (event.call_id,), {"microcrew.reused": event.reused, **result}, error)
+            case events.Waiting() | events.Retrying() | events.FellBack() if (path, MODEL) in run.open:
+                names = ("model", "to", "seconds", *["reason"] * self._content)
+                facts = {f"microcrew.{name}": getattr(event, name) for name in names if hasattr(event, name)}
+                run.open[path, MODEL].add_event(f"microcrew.{event.kind}", facts, int(event.time * 1e9))
+            case events.NodeFinished() | events.RunFinished():
+                error = event.error if event.status == "failed" else None
+                # A call that fails, or is cut short, has no event of its own.
+                for key in (MODEL, *((call_id,) for call_id in run.calls.pop(path, ())), None):
+                    self._end(run, event, key, {"microcrew.status": event.status}, error)
+                run.history.pop(path, None)
+        if isinstance(event, events.RunFinished):
+            for span in self._runs.pop(event.run_id).open.values():
+                span.end(int(event.time * 1e9))
+
+    def _start_node(self, run: _Run, event: events.NodeStarted) -> None:
+        path, name = event.path, str(event.path[-1])
+        around = path[:-2] if len(path) > 1 and isinstance(path[-2], int) else path[:-1]
+        parent = run.open.get((around, None))
+        if calls := run.calls.get(around) if around != path[:-1] else None:  # it serves as a tool
+            parent = run.open.get((around, (calls[int(path[-2]) - 1],)), parent)
+        chains = (chain for chain in run.shape.chains.get(name, ()) if tuple(n.name for n in chain) == address(path))
+        kind = next((chain[-1].kind for chain in chains), "agent")
+        if kind in ("agent", "remote", "meta"):
+            self._start(run, event, None, parent, "invoke_agent", name).set_attribute("gen_ai.agent.name", name)
+        else:
+            self._start(run, event, None, parent, kind, name, standard=False)
+
+    def _start(
+        self, run: _Run, event: events.Event, key: Any, parent: Span | None, verb: str, name: str, standard: bool = True
+    ) -> Span:
+        """With no parent, the span joins the caller's current one."""
+        attributes = {
+            "gen_ai.operation.name": verb * standard,
+            "gen_ai.conversation.id": run.session,
+            "microcrew.path": label(event.path),
+        }
+        run.open[event.path, key] = self._tracer.start_span(
+            f"{verb} {name}",
+            context=parent and self._api.set_span_in_context(parent),
+            kind=self._api.SpanKind.CLIENT if key == MODEL else self._api.SpanKind.INTERNAL,
+            attributes={name: value for name, value in attributes.items() if value},
+            start_time=int(event.time * 1e9),
+        )
+        return run.open[event.path, key]
+
+    def _end(self, run: _Run, event: events.Event, key: Any, facts: dict[str, Any], error: str | None = None) -> None:
+        if span := run.open.pop((event.path, key), None):
+            span.set_attributes({name: value for name, value in facts.items() if value is not None})
+            if error is not None:
+                span.set_attribute("error.type", "_OTHER")
+                span.set_status(self._api.StatusCode.ERROR, error if self._content else None)
+            span.end(int(event.time * 1e9))
+
+    def _about_reply(self, reply: Reply, reused: bool) -> dict[str, Any]:
+        provider, model = _provider_and_model(reply.model)
+        reason = "tool_call" if reply.message.tool_calls else "stop"
+        return {
+            "gen_ai.provider.name": provider,
+            "gen_ai.response.model": model,
+            # A replay costs nothing, so it must not add to a dashboard's sums.
+            "gen_ai.usage.input_tokens": None if reused else reply.usage.input_tokens,
+            "gen_ai.usage.output_tokens": None if reused else reply.usage.output_tokens,
+            "gen_ai.output.messages": _messages([reply.message], finish_reason=reason) if self._content else None,
+            "microcrew.reused": reused,
+        }
+
+
+def _provider_and_model(name: str) -> tuple[str, str]:
+    prefix, _, model = name.partition(":")
+    if prefix not in PROVIDERS:
+        return "custom", name
+    return "gcp.gemini" if prefix == "gemini" else prefix, model or name
+
+
+def _messages(messages: Iterable[Message], **more: str) -> str:
+    def parts(message: Message) -> list[dict[str, Any]]:
+        if message.role == "tool":
+            return [{"type": "tool_call_response", "id": message.tool_call_id, "response": message.content}]
+        calls = [
+            {"type": "tool_call", "id": c.id, "name": c.name, "arguments": c.arguments} for c in message.tool_calls
+        ]
+        return [{"type": "text", "content": message.content}] * bool(message.content) + calls
+
+    return json.dumps([{"role": message.role, "parts": parts(message), **more} for message in messages])
