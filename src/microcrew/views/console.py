@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import sys
 from contextlib import suppress
@@ -70,7 +71,8 @@ class Console:
             self._show(event)
         if isinstance(event, events.NodeFinished) and (large := self._maps.get(path[:-2])):
             large.ended, large.failed = large.ended + 1, large.failed + (event.status == "failed")
-            if large.ended % (large.members * -(-large.items // 10)) == 0:
+            tenth = large.members * math.ceil(large.items / 10)
+            if large.ended % tenth == 0 or large.ended == large.members * large.items:
                 failed = f"{large.failed:,} failed" * bool(large.failed)
                 self._say(
                     "…",
