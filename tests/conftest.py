@@ -31,3 +31,11 @@ def program():
         return pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
 
     return find
+
+
+@pytest.fixture
+def default_model(model_server, monkeypatch):
+    """A loopback server in Groq's place, as the default model of this process and those that it starts."""
+    monkeypatch.setenv("GROQ_API_KEY", model_server.key)
+    monkeypatch.setenv("GROQ_BASE_URL", model_server.root)
+    return model_server

@@ -88,11 +88,13 @@ def test_a_stream_ends_with_the_failed_result():
 
 
 def test_leaving_a_stream_early_cancels_the_run_and_keeps_what_is_done():
-    crew = chain({"a": "A", "b": never})
+    told = []
+    crew = chain({"a": "A", "b": never}, on_event=told.append)
     for event in crew.stream():
         if event.kind == "model_started" and event.node == "b":
             break
     result = crew.last_result
+    assert told[-1].result is result
     assert (result.status, *(result[name].status for name in "abc")) == ("cancelled", "done", "cancelled", "pending")
 
 

@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from microcrew.records.errors import MicrocrewError
 
 T = TypeVar("T")
+Post = Callable[[Any], None]
 
 GRACE = 0.8  # seconds that a cancelled run gets to wind up before the caller goes on
 
@@ -39,10 +40,10 @@ def _close_connections() -> None:
         concurrent.futures.wait([asyncio.run_coroutine_threadsafe(loop.shutdown_asyncgens(), loop)], GRACE)
 
 
-def relay(work: Callable[[Callable[[Any], None]], Coroutine[Any, Any, T]]) -> Generator[Any, None, T]:
+def relay(work: Callable[[Post], Coroutine[Any, Any, T]], leftover: Post = lambda _: None) -> Generator[Any, None, T]:
     """Run `work(post)` on the background loop, and yield on this thread whatever it posts.
 
-    Ctrl-C, or closing the generator, cancels the work.
+    Ctrl-C, or closing the generator, cancels the work; what it posts from then on goes to `leftover`.
     """
     if inside_run.get() and asyncio._get_running_loop():
         raise MicrocrewError("run() would block the event loop that this async code runs on. Use `await ….arun()`.")
@@ -71,6 +72,8 @@ def relay(work: Callable[[Callable[[Any], None]], Coroutine[Any, Any, T]]) -> Ge
         if not ended.is_set():
             loop.call_soon_threadsafe(lambda: tasks[0].cancel())
             ended.wait(GRACE)
+        while not mail.empty() and (item := mail.get()) is not ended:
+            leftover(item)
 
 
 def wait(work: Callable[[], Coroutine[Any, Any, T]]) -> T:

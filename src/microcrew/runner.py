@@ -94,25 +94,31 @@ class Run:
             if not (tell or deltas):
                 post(end)
 
-        with closing(bridge.relay(work)) as posted:
+        def handle(item: Any) -> None:
+            if not isinstance(item, Event):
+                item()
+            elif tell:
+                tell(item)
+
+        with closing(bridge.relay(work, leftover=handle)) as posted:
             for item in posted:
-                if not isinstance(item, Event):
-                    item()
-                    continue
-                if tell:
-                    tell(item)
-                if deltas or isinstance(item, RunFinished):
+                handle(item)
+                if isinstance(item, Event if deltas else RunFinished):
                     yield item
 
     async def astream(self) -> AsyncGenerator[Event, None]:
         tell = self._listener()
         mail: asyncio.Queue[Event | None] = asyncio.Queue()
-        work = asyncio.create_task(self._drive(mail.put_nowait, self._ask_here, deltas=True))
+
+        def post(event: Event) -> None:
+            if tell:
+                tell(event)
+            mail.put_nowait(event)
+
+        work = asyncio.create_task(self._drive(post, self._ask_here, deltas=True))
         work.add_done_callback(lambda _: mail.put_nowait(None))
         try:
             while event := await mail.get():
-                if tell:
-                    tell(event)
                 yield event
             await work
         finally:

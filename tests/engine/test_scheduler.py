@@ -39,7 +39,7 @@ def test_a_node_does_not_wait_for_an_unrelated_slow_one():
 def test_where_slots_are_short_the_longest_remaining_path_goes_first():
     llm = ScriptedLLM(lambda request: "ok")
     with Crew(llm=llm, max_concurrency=1, verbose=False) as crew:
-        short, a, b, c, d = agents(["short", "a", "b", "c", "d"])
+        _, a, b, c, d = agents(["short", "a", "b", "c", "d"])
         a >> b >> c >> d
     crew.run()
     assert [request.agent for request in llm.requests] == ["a", "b", "c", "short", "d"]
