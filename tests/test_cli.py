@@ -2,6 +2,7 @@ import asyncio
 import io
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,8 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from microcrew import Crew
 from microcrew.cli import main
-from tests.model_server import ModelServer, error, tool_call
+from tests.model_server import error, tool_call
 
 CREW = """
 name: poems
@@ -37,16 +39,13 @@ RUN = ("run", "crew.yaml", "--input", "topic=a=b")
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
+def server(default_model, tmp_path, monkeypatch):
     """The default model, in a folder that holds crew.yaml and cli_app.py."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("crew.yaml").write_text(CREW)
     Path("cli_app.py").write_text(APP)
-    with ModelServer() as server:
-        monkeypatch.setenv("GROQ_BASE_URL", server.root)
-        monkeypatch.setenv("GROQ_API_KEY", server.key)
-        yield server
+    return default_model
 
 
 @pytest.fixture
@@ -196,6 +195,9 @@ def test_a_plot_is_text_or_a_picture_and_calls_no_model(cli, server):
         ("plot crew.yaml -o nowhere/crew.dot", "No such file"),
         ("serve crew.yaml --port http", "is no port"),
         ("worker crew.yaml", "--engine"),
+        ("worker crew.yaml --engine temporal://127.0.0.1:1 --slots 0", "would run nothing"),
+        ("meta goal --packages", "Add --toolbox"),
+        ("meta goal --no-web --tool cli_app:wrok", "Did you mean 'work'?"),
         ("runs", "There is no store at runs.db"),
         ("report r1 --store deep/runs.db", "There is no store"),
         ("rnu", "invalid choice"),
@@ -212,3 +214,59 @@ def test_a_mistake_exits_with_2_names_its_cause_and_makes_no_file(cli, server, c
 
 def test_with_json_a_mistake_is_json_too(cli):
     assert json.loads(cli("run", "missing.yaml", "--json").out)["status"] == "error"
+
+
+def test_a_served_crew_takes_its_port_and_token_from_the_environment_and_yaml_can_call_it(server, monkeypatch):
+    monkeypatch.setenv("PORT", "0")
+    monkeypatch.setenv("MICROCREW_TOKEN", "sesame")
+    with spawn("serve", "cli_app.py:helper", "--store", "runs.db") as process:
+        try:
+            url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
+            Path("caller.yaml").write_text(f"""
+            agents:
+              - {{name: Far, remote: "{url}", token_env: MICROCREW_TOKEN}}
+              - name: Near
+                task_description: Ask.
+                after: Far
+                tools: [{{Remote: {{name: oracle, url: "{url}", token_env: MICROCREW_TOKEN}}}}]
+            """)
+            server.reply = ["from afar", tool_call("oracle", message="well?"), "so be it", "done"]
+            result = Crew.from_yaml("caller.yaml").run("hello")
+        finally:
+            process.terminate()
+    assert (list(result), result["Far"].output) == (["Far", "Near"], "from afar")
+    assert result["Near"].tool_calls[0].result == "so be it"
+    assert (process.returncode, Path("runs.db").exists()) == (0, True)
+
+
+def plan(*tools):
+    return json.dumps({"agents": [{"name": "Scribe", "role": "scribe", "task": "Save.", "tools": tools, "after": []}]})
+
+
+def verdict(met):
+    return json.dumps({"answer": "the verdict", "met": met})
+
+
+def test_meta_asks_before_it_writes_a_file(cli, server):
+    server.reply = [plan("write_file"), tool_call("write_file", path="x.txt", text="hi")]
+    assert cli("meta", "save hi", "--no-web").code == 3
+    assert not Path("x.txt").exists()
+
+
+def test_meta_works_within_its_grants_and_saves_a_plan_that_runs_alone(cli, server):
+    write = tool_call("write_file", path="x.txt", text="hi")
+    server.reply = [plan("write_file"), write, "saved", verdict(True), write, "saved again"]
+    done = cli("meta", "save hi", "--no-web", "--files", "out", "--no-approval", "--save", "plan.yaml")
+    assert (done.code, done.out) == (0, "the verdict\n")
+    assert "web_search" not in server.requests[0].prompt
+    Path("out/x.txt").unlink()
+    assert cli("run", "plan.yaml").out == "saved again\n"
+    assert Path("out/x.txt").read_text() == "hi"
+
+
+def test_meta_exits_with_1_when_the_goal_is_not_met(cli, server):
+    server.reply = [plan("getlogin"), "no luck", verdict(False)] * 3
+    Path("extra.py").write_text("def getlogin(): return 'nobody'")
+    end = cli("meta", "who am I?", "--no-web", "--no-files", "--no-toolbox", "--no-ask", "--tool", "extra:getlogin")
+    assert (end.code, "the verdict" in end.out) == (1, True)
+    assert [tool["function"]["name"] for tool in server.requests[1]["tools"]] == ["getlogin"]

@@ -1,10 +1,12 @@
 import random
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from microcrew import ConfigError, Crew, GraphError
+from microcrew.meta import Toolbox
 from microcrew.spec import AgentSpec, CrewSpec, SpecError, build_crew, parse_spec, to_yaml
 from microcrew.spec.document import Document
 from microcrew.testing import ScriptedLLM, call
@@ -207,6 +209,18 @@ def test_a_model_takes_settings_fallbacks_and_a_key_by_its_variable(load, monkey
     assert server.requests[0]["temperature"] == 0
 
 
+def test_an_mcp_server_starts_in_the_folder_of_the_file(load):
+    text = agent("tools:", f"- MCP: {{target: ['{sys.executable}', server.py, stdio], only: add}}")
+    (add,) = load(text, server=(Path(__file__).parent / "toolkits" / "mcp_server.py").read_text()).agents[0].tools
+    assert add.run(a=1, b=2) == "3"
+
+
+def test_a_toolbox_offers_the_tools_in_its_folder(load, tmp_path):
+    Toolbox(tmp_path / "box").add('def double(n: int) -> int:\n    """Double it."""\n    return 2 * n')
+    crew = load(agent("tools: [{Toolbox: {folder: box, seconds: 2}}]"), [call("double", n=21), "done"])
+    assert crew.run()["A"].tool_calls[0].result == "42"
+
+
 def test_anchors_and_merges_work(load):
     first, second = load("agents:\n- &a {name: A, task_description: Work.}\n- {<<: *a, name: B, after: A}").agents
     assert (second.name, second.task_description, second.dependencies) == ("B", "Work.", [first])
@@ -231,7 +245,7 @@ MISTAKES = [
     (agent("max_rounds: many"), ":4: max_rounds is wrong"),
     (agent("backstory: {role}"), ":4: backstory needs text. Put it in quotes"),
     (agent("backstory: Note: be brief"), ":4: This is not valid YAML"),
-    ("agents:\n\t- name: A", ":2: .*Indent with spaces"),
+    ("agents:\n\t- name: A", ":2: .*Use plain spaces"),
     (agent("name: B"), ":4: 'name' is given twice, first on line 2"),
     (agent() + "  - {name: A, task_description: x}", ":4: Two nodes are named 'A'"),
     (agent() + "  - name: Writer\n    task_description: x\n    after:\n    - A\n    - writr", ":8: .*mean 'Writer'"),

@@ -12,7 +12,7 @@ from pathlib import Path
 from microcrew import Crew
 from microcrew.cli.output import give, tell
 from microcrew.engine.node import Node
-from microcrew.records.errors import ConfigError, require
+from microcrew.records.errors import ConfigError
 from microcrew.runtime.store import Store
 from microcrew.runtime.trace import Trace
 
@@ -55,7 +55,6 @@ def plot(args: argparse.Namespace) -> None:
 
 
 def serve(args: argparse.Namespace) -> None:
-    require("fastapi", "serve")
     from microcrew import serve as service
 
     port = args.port or os.environ.get("PORT") or "8080"
@@ -65,11 +64,8 @@ def serve(args: argparse.Namespace) -> None:
 
 
 def worker(args: argparse.Namespace) -> None:
-    require("temporalio", "temporal")
     from microcrew.temporal import work
 
-    if args.slots is not None and args.slots < 1:
-        raise ConfigError(f"--slots {args.slots} would run nothing. Give a number from 1 up.")
     work(load_target(args), args.engine, slots=args.slots)
 
 

@@ -69,12 +69,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("query", help="the goal")
     add("--web", action=argparse.BooleanOptionalAction, help="search and read the web; default: if installed")
     add("--files", default=".", metavar="FOLDER", help="the folder that it may read and write; default: this one")
-    add("--no-files", **switch, help="give it no files")
+    add("--no-files", action="store_false", dest="files", help="give it no files")
     add("--no-approval", **switch, help="let it read and write files without asking")
     add("--tool", **several, metavar="MODULE:NAME", help="grant this tool too")
     add("--toolbox", metavar="FOLDER", help="keep the tools that it writes here")
-    add("--no-toolbox", **switch, help="let it write no tools")
+    add("--no-toolbox", action="store_false", dest="toolbox", default=None, help="let it write no tools")
     add("--packages", **switch, help="let written tools install packages and run outside the sandbox, with approval")
+    add("--no-ask", **switch, help="let it ask no questions but for approvals")
     add("--save", metavar="FILE", help="save the plan as YAML, if it met the goal")
 
     if argv and argv[0] in commands.choices:  # alone, a command's parser takes a message after its flags too

@@ -72,16 +72,16 @@ def meta(args: argparse.Namespace) -> int:
 
     web = args.web if args.web is not None else importlib.util.find_spec("ddgs") is not None
     tools: list[Any] = [toolkits.Web()] if web else []
-    if not args.no_files:
+    if args.files:
         tools.append(toolkits.Files(args.files, approve=not args.no_approval))
     tools += [tool for name in args.tool for tool in Names({}, Path.cwd()).tools(name)]
     if args.packages and not args.toolbox:
         raise ConfigError("--packages installs into a toolbox. Add --toolbox FOLDER.")
-    toolbox = Toolbox(args.toolbox, packages=args.packages) if args.toolbox else False if args.no_toolbox else None
-    agent = MetaAgent(tools, args.llm, toolbox=toolbox, store=args.store)
+    toolbox = Toolbox(args.toolbox, packages=args.packages) if args.toolbox else args.toolbox
+    agent = MetaAgent(tools, args.llm, toolbox=toolbox, ask=not args.no_ask, store=args.store)
     if (code := _conduct(args, agent, args.query)) != DONE:
         return code
-    if not agent.last_result["Judge"].output.met:
+    if not (agent.last_result and agent.last_result["Judge"].output.met):
         return FAILED
     if args.save:
         agent.save(args.save)

@@ -46,7 +46,7 @@ class Document:
             raise SpecError(
                 f"{path}:{marks[-1]}: This is not valid YAML: {error.problem}"
                 + f" ({error.context}, from line {marks[0]})" * bool(error.context)
-                + ". Indent with spaces, and quote text that starts with { or holds a colon and a space."
+                + ". Use plain spaces, not tabs or no-break ones, and quote text that starts with { or holds `: `."
             ) from None
         if root is None:
             raise SpecError(f"{path} is empty. A crew needs a list of `agents`.")

@@ -13,6 +13,7 @@ import threading
 import zlib
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from pathlib import Path
 from typing import IO, Any, Self
 
 from microcrew import bridge
@@ -26,7 +27,8 @@ MAX_PAGES = 1000
 class MCP:
     """A server's tools. `target` is a URL, a command line, or the SDK's parameters for either.
 
-    It connects when its tools are first read. A command gets only the environment variables that `env` names.
+    It connects when its tools are first read. A command gets only the environment variables that `env` names,
+    and starts in the folder `cwd`.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class MCP:
         target: Any,
         *,
         env: Sequence[str] | dict[str, str] = (),
+        cwd: str | Path | None = None,
         token_env: str | None = None,
         prefix: str = "",
         approve: bool = False,
@@ -49,7 +52,7 @@ class MCP:
             except ValueError as error:
                 raise ConfigError(f"MCP can't read the command line: {error}. Give it as a list.") from None
         if isinstance(target, list | tuple) and target:
-            target = self._sdk.StdioServerParameters(command=str(target[0]), args=[*map(str, target[1:])])
+            target = self._sdk.StdioServerParameters(command=str(target[0]), args=[*map(str, target[1:])], cwd=cwd)
         if not hasattr(target, "command") and not hasattr(target, "terminate_on_close"):
             raise ConfigError("MCP takes a URL, a command line, StdioServerParameters or StreamableHttpParameters.")
         self._target, self._env, self._token_env = target, [env] if isinstance(env, str) else env, token_env
