@@ -1,0 +1,139 @@
+"""The tool maker: how a worker has a tool made, repaired or removed."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any
+
+from microcrew.engine.node import Node
+from microcrew.engine.react import react
+from microcrew.engine.scope import Scope, Upstream
+from microcrew.engine.toolset import Delegate
+from microcrew.meta import prompts
+from microcrew.meta.source import NAME, Source, read_source
+from microcrew.meta.toolbox import Toolbox
+from microcrew.meta.written import Calls, Own, Refused, reachable, value_of
+from microcrew.records.errors import ToolError
+from microcrew.records.messages import Message
+from microcrew.tools.tool import Tool, tool
+
+Changes = dict[str, Source | None]  # by name; None for a tool that is removed
+ACTIONS = {
+    "make_tool": ("Have a Python function written, to compute what no tool does. Then call it.", "name", "purpose"),
+    "repair_tool": ("Have a made tool repaired, when it fails or is wrong.", "name", "problem"),
+    "remove_tool": ("Remove a made tool for good.", "name"),
+}
+
+
+class Bench:
+    """One worker's toolkit of written tools, for one run.
+
+    It follows from recorded calls alone: what the toolbox held when the run began, and what the workers `before` this
+    one and itself have changed. Reading the folder again would change the requests of a resumed run.
+    """
+
+    def __init__(self, box: Toolbox, granted: Mapping[str, Tool], before: Sequence[Changes], max_repairs: int) -> None:
+        self.box, self.granted, self.before, self.max_repairs = box, granted, before, max_repairs
+        self.changes: Changes = {}
+        self.repairs: Counter[str] = Counter()
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return present([*self.before, self.changes])
+
+    @property
+    def tools(self) -> list[Tool]:
+        sources = self.sources.values()
+        needed = [self.granted[name] for source in sources for name in source.outside if name in self.granted]
+        works = [self.make_tool, self.repair_tool, self.remove_tool][: 3 if sources else 1]
+        return [*needed, *map(self.box._runner.as_tool, sources), *map(_Action, works)]
+
+    async def make_tool(self, calls: Calls, name: str, purpose: str) -> str:
+        if not NAME.fullmatch(name) or keyword.iskeyword(name):
+            raise ToolError(f"{name!r} can't name a Python function. Give a name such as count_words.")
+        if name in (*self.granted, *ACTIONS, *calls.scope.plan.node._toolset()):
+            raise ToolError(f"There is a tool named {name} already. Call it, or choose another name.")
+        await _Toolmaker(self, name, purpose, "", "").work_for(calls)
+        return f"Made {name}. Call it now."
+
+    async def repair_tool(self, calls: Calls, name: str, problem: str) -> str:
+        source = self._held(name)
+        await _Toolmaker(self, name, source.doc, source.text, problem).work_for(calls)
+        return f"Repaired {name}. Call it again."
+
+    async def remove_tool(self, calls: Calls, name: str) -> str:
+        self._held(name)
+        await self.change(calls, name, None)
+        return f"Removed {name}."
+
+    async def change(self, calls: Calls, name: str, source: Source | None) -> None:
+        def update_toolbox(name: str, code: str | None) -> None:
+            if source:
+                self.box._keep(source)
+            elif (self.box.folder / f"{name}.py").exists():
+                self.box.remove(name)
+
+        value_of(await calls.use(tool(update_toolbox), name=name, code=source and source.text))
+        self.changes[name] = source
+
+    def _held(self, name: str) -> Source:
+        if name not in self.sources:
+            raise ToolError(f"{name!r} is not a made tool. These are: {', '.join(self.sources)}.")
+        return self.sources[name]
+
+
+def present(history: Sequence[Changes]) -> dict[str, Source]:
+    latest = {name: source for changes in history for name, source in changes.items()}
+    return {name: source for name, source in latest.items() if source}
+
+
+class _Action(Own):
+    def __init__(self, work: Callable[..., Awaitable[str]]) -> None:
+        description, *names = ACTIONS[work.__name__]
+        properties = {name: {"type": "string"} for name in names}
+        super().__init__(
+            work.__name__, description, {"type": "object", "properties": properties, "required": names}, work
+        )
+
+    async def _within(self, scope: Scope, number: int, arguments: dict[str, Any]) -> Any:
+        return await self.fn(Calls(scope, number), *(arguments[name] for name in self.parameters["required"]))
+
+
+class _Toolmaker(Node):
+    """Writes one tool and tries it, until it works or its repairs are used up. It starts from `code`, if any."""
+
+    kind = "agent"
+
+    def __init__(self, bench: Bench, wanted: str, purpose: str, code: str, problem: str) -> None:
+        super().__init__("Toolmaker")
+        self.bench, self.wanted, self.purpose, self.code, self.problem = bench, wanted, purpose, code, problem
+
+    async def work_for(self, calls: Calls) -> None:
+        self.others = reachable(calls.scope)
+        await Delegate(self, None, "")._within(calls.scope, calls.number, {"message": self.purpose})
+
+    async def _execute(self, scope: Scope, upstream: Upstream) -> str:
+        bench, name, code, problem, calls = self.bench, self.wanted, self.code, self.problem, Calls(scope, 0)
+        rules = Message("system", prompts.toolmaker(self.others, bool(bench.box._runner.venv)))
+        while not code or bench.repairs[name] < bench.max_repairs:
+            bench.repairs[name] += bool(code)
+            reply = await react(scope, [rules, Message("user", prompts.write(name, self.purpose, code, problem))], 1)
+            code = "\n".join(re.findall(r"^```\w*\n(.*?)^```", reply, re.DOTALL | re.MULTILINE)) or reply
+            try:
+                source = read_source(code, name)
+                if source.code == source.text:
+                    raise ToolError(f"There is no example. After the function, call {name} with example inputs.")
+                await bench.box._runner.try_out(calls, source, self.others)
+            except Refused:
+                raise
+            except ToolError as error:
+                problem = str(error)
+            else:
+                await bench.change(calls, name, source)
+                return source.text
+        if name in bench.sources:
+            await bench.change(calls, name, None)
+        raise ToolError(f"{name} still fails after {bench.max_repairs} repairs, and is removed. {problem}")

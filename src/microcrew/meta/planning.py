@@ -1,0 +1,59 @@
+"""A model's plan: its schema, its checks, and the crew spec that it stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, Field, create_model
+
+from microcrew.meta import prompts
+from microcrew.spec import AgentSpec, CrewSpec, build_crew
+
+
+class Part(BaseModel):
+    name: str = Field(min_length=1, max_length=40)
+    role: str
+    task: str = Field(min_length=1)
+    tools: list[str] = Field(max_length=0)
+    after: list[str]
+
+
+class Verdict(BaseModel):
+    answer: str
+    met: bool
+
+
+def plan_type(tools: Sequence[str], max_agents: int) -> Any:
+    """The planner's `output=`. It is flat and bounded, and the tools are an enum, which a grammar can enforce."""
+    named: Any = list[Literal[*tools]] if tools else list[str]  # type: ignore[valid-type,misc]
+    part: Any = create_model("Part", __base__=Part, tools=(named, Field(max_length=len(tools))))
+    parts = Annotated[list[part], Field(min_length=1, max_length=max_agents), AfterValidator(_buildable)]
+    return create_model("Plan", agents=(parts, ...))
+
+
+def _buildable(parts: list[Part]) -> list[Part]:
+    """A `SpecError` is a `ValueError`, so a cycle, or a name that is unknown or taken, goes back to the model."""
+    build_crew(as_spec("plan", "", parts))
+    return parts
+
+
+def as_spec(name: str, goal: str, parts: Sequence[Part]) -> CrewSpec:
+    """A part with tools is one agent. One with none is two: a draft, reasoned step by step, and its check.
+
+    The tools are left to the caller, since a run and a saved file name them differently.
+    """
+    agents: list[Any] = []
+    for part in parts:
+        task, after = prompts.TASK.format(goal=goal, task=part.task), list(part.after)
+        if not part.tools:
+            backstory = prompts.REASONER.format(role=part.role)
+            agents.append(AgentSpec(name=draft(part), backstory=backstory, task_description=task, after=after))
+            after = [*after, draft(part)]
+        backstory = (prompts.WORKER if part.tools else prompts.CHECKER).format(role=part.role)
+        agents.append(AgentSpec(name=part.name, backstory=backstory, task_description=task, after=after))
+    return CrewSpec(name=name, agents=agents)
+
+
+def draft(part: Part) -> str:
+    return f"{part.name} (draft)"
