@@ -1,0 +1,130 @@
+"""What a worker does for workflows: make a call, look one up in an earlier history, or read a long text."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Awaitable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.service import RPCError, RPCStatusCode
+
+from microcrew import bridge
+from microcrew.models.client import Models
+from microcrew.records.calls import Call, ModelCall, ToolResult, ToolUse, label
+from microcrew.records.codec import clip
+from microcrew.records.errors import ConfigError, MicrocrewError, NodeError
+from microcrew.runtime.local import execute
+from microcrew.runtime.outcomes import dump_outcome
+from microcrew.temporal.connection import PATIENCE, persist
+from microcrew.temporal.definition import Definition
+from microcrew.temporal.wire import MAX_PAYLOAD, Outcome, Parcel, Start, size, within_limit
+
+T = TypeVar("T")
+
+HEARTBEAT = 1.0  # seconds; a call also learns with each one whether it was cancelled
+KEPT_HISTORIES = 8
+
+
+class Activities:
+    def __init__(self, client: Client, definition: Definition, models: Models) -> None:
+        self.client, self.definition, self.models = client, definition, models
+        self._histories: dict[str, dict[str, str | None]] = {}
+        self._reading = asyncio.Lock()
+
+    @activity.defn
+    async def perform(self, fingerprint: str, key: str, request: Parcel) -> Outcome:
+        """A call that fails is an outcome too, so that Temporal repeats only the calls whose worker was lost."""
+        text = request.text
+        while len(text) < request.length:
+            text += await self.read(request, len(text))
+        # On a loop of its own, so that async code which blocks does not stop the heartbeats.
+        made = asyncio.run_coroutine_threadsafe(self._make(fingerprint, key, text), bridge._background())
+        return await _beating(asyncio.wrap_future(made))
+
+    @activity.defn
+    async def read(self, parcel: Parcel, offset: int) -> str:
+        handle = self.client.get_workflow_handle(parcel.workflow_id, run_id=parcel.execution)
+        page: str = await _beating(
+            persist(lambda: handle.query("shelf", args=[parcel.number, offset], rpc_timeout=PATIENCE))
+        )
+        return page
+
+    @activity.defn
+    async def recall(self, run_id: str, execution: str, key: str) -> Outcome:
+        return Outcome(key, (await _beating(self._cached(run_id, execution))).get(key))
+
+    async def _make(self, fingerprint: str, key: str, request: str) -> Outcome:
+        values = self.definition.values
+        events: list[Any] = []
+        bridge.inside_run.set(True)
+        try:
+            if fingerprint != self.definition.fingerprint:
+                raise ConfigError(self.definition.mismatch(f"The worker {self.client.identity}", {}))
+            text = await self._execute(values.loads(request), events)
+            return Outcome(key, text, events=values.dumps(events))
+        except Exception as error:
+            return Outcome(key, error=values.dumps(_bounded(error)), events=values.dumps(events))
+
+    async def _execute(self, call: Call, events: list[Any]) -> str:
+        plan = self.definition.plan.find(call.path)
+        by: Any = plan.llm if isinstance(call, ModelCall) else plan.node
+        if isinstance(call, ToolUse):
+            by = plan.node._toolset()[call.name]
+        try:
+            outcome = await execute(call, by, self.models, lambda kind, *fields: events.append((kind.kind, fields)))
+        except Exception as error:
+            trace = not isinstance(error, MicrocrewError)
+            logging.getLogger("microcrew").warning("%s failed: %s", label(call.path), error, exc_info=trace)
+            raise
+        if size(text := dump_outcome(call, by, outcome)) > MAX_PAYLOAD and isinstance(outcome, ToolResult):
+            return dump_outcome(call, by, replace(outcome, text=clip(outcome.text, MAX_PAYLOAD // 15)))
+        return within_limit(text, "its result")
+
+    async def _cached(self, run_id: str, execution: str) -> dict[str, str | None]:
+        async with self._reading:
+            outcomes = self._histories.pop(execution, None)
+            self._histories[execution] = await self._history(run_id, execution) if outcomes is None else outcomes
+            if len(self._histories) > KEPT_HISTORIES:
+                del self._histories[next(iter(self._histories))]
+            return self._histories[execution]
+
+    async def _history(self, workflow_id: str, execution: str, is_child: bool = False) -> dict[str, str | None]:
+        """The outcomes, by key, in an execution's history, in its children's, and in those that it resumed."""
+        decode = self.client.data_converter.decode
+        found: dict[str, str | None] = {}
+        try:
+            async for event in self.client.get_workflow_handle(workflow_id, run_id=execution).fetch_history_events():
+                if not is_child and (payloads := event.workflow_execution_started_event_attributes.input.payloads):
+                    (start,) = await decode(payloads, [Start])
+                    found |= await self._history(workflow_id, start.earlier) if start.earlier else {}
+                elif (child := event.child_workflow_execution_started_event_attributes.workflow_execution).run_id:
+                    found |= await self._history(child.workflow_id, child.run_id, is_child=True)
+                elif payloads := event.activity_task_completed_event_attributes.result.payloads:
+                    (result,) = await decode(payloads)
+                    if isinstance(result, dict) and result["text"] is not None:
+                        found[result["key"]] = result["text"]
+                elif "note" in (memo := event.workflow_properties_modified_event_attributes.upserted_memo.fields):
+                    found |= (await decode([memo["note"]]))[0]
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:  # past the namespace's retention period
+                raise
+        return found
+
+
+def _bounded(error: Exception) -> Exception:
+    return error if len(str(error)) < 100_000 else NodeError(clip(f"{type(error).__name__}: {error}", 100_000))
+
+
+async def _beating(work: Awaitable[T]) -> T:
+    """Await some work, and keep telling Temporal that this worker is alive."""
+    future = asyncio.ensure_future(work)
+    try:
+        while not (await asyncio.wait([future], timeout=HEARTBEAT))[0]:
+            activity.heartbeat()
+        return future.result()
+    finally:
+        future.cancel()

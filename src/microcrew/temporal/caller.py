@@ -1,0 +1,123 @@
+"""The caller's side of `engine=`: start a run, attach to it, or go on with it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Self
+
+from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.service import RPCError, RPCStatusCode
+
+from microcrew.engine.plan import Plan
+from microcrew.engine.scope import Setting
+from microcrew.records.errors import ConfigError, GraphError, NodeError
+from microcrew.records.events import RunFinished
+from microcrew.runtime.local import LocalRuntime
+from microcrew.runtime.session import Opening
+from microcrew.temporal.connection import Handle, connect, task_queue
+from microcrew.temporal.definition import Definition
+from microcrew.temporal.follower import Follower
+from microcrew.temporal.post import TASK_TIMEOUT
+from microcrew.temporal.wire import FORMAT, WORKFLOW, Job, Parcel, Start, within_limit
+
+
+class RemoteRun:
+    """A run as Temporal knows it. Each attempt is one execution of the workflow whose id is the `run_id`."""
+
+    def __init__(self, client: Client, definition: Definition, run_id: str) -> None:
+        self.client, self.definition, self.run_id = client, definition, run_id
+        self.queue = task_queue(definition.plan.name)
+        self.latest: Handle | None = None
+        self.opening: Opening | None = None
+        self.status = self.fingerprint = ""
+
+    @classmethod
+    async def find(cls, engine: str, plan: Plan, run_id: str) -> Self:
+        run = cls(await connect(engine), Definition(plan), run_id)
+        with _explained(), _unless_missing():
+            await run._look_up()
+        return run
+
+    async def conduct(
+        self, runtime: LocalRuntime, opening: Opening, setting: Setting, max_concurrency: int, *, resumed: bool
+    ) -> RunFinished:
+        """Follow the attempt that is under way, or the one that did all that is asked for, or else start one."""
+        rerun, answers = list(runtime.journal.rerun), runtime.answers
+        same = (self.fingerprint, self.opening) == (self.definition.fingerprint, opening) and not rerun
+        if not self.latest and (resumed or answers):
+            raise ConfigError(
+                f"Temporal has no run {self.run_id!r} to go on with. Check the run_id and the namespace. "
+                "A run that began without engine= goes on without it."
+            )
+        if self.status == "running" and not same:
+            raise ConfigError(
+                f"The run {self.run_id!r} is still going, and can't change its crew, inputs or rerun= now. Attach with "
+                f"its run_id alone, or end it with `temporal workflow terminate -w {self.run_id}` and run it again."
+            )
+        with _explained():
+            if self.latest and same and (self.status == "running" or (self.status == "done" and not resumed)):
+                handle = self.latest
+            else:
+                job = Job(setting, opening.session, max_concurrency, runtime.budget, answers, rerun)
+                handle = await self._start(job)
+            return await Follower(self.client, self.definition, runtime, self.queue).follow(handle, setting)
+
+    async def _look_up(self) -> None:
+        found = await self.client.get_workflow_handle(self.run_id).describe()
+        if found.workflow_type != WORKFLOW or found.parent_id:
+            raise ConfigError(f"The workflow {self.run_id!r} is no run of a crew. Give another run_id.")
+        self.latest = self.client.get_workflow_handle(self.run_id, run_id=found.run_id)
+        cancelled = found.raw_description.workflow_extended_info.cancel_requested
+        going = found.status == WorkflowExecutionStatus.RUNNING and not cancelled
+        self.status = await found.memo_value("status", "running" if going else "cancelled")
+        first = await anext(self.latest.fetch_history_events(page_size=1))
+        (start,) = await self.client.data_converter.decode(
+            first.workflow_execution_started_event_attributes.input.payloads
+        )
+        if start["format"] > FORMAT:
+            raise ConfigError(
+                f"The run {self.run_id!r} has format {start['format']}, newer than {FORMAT}. Upgrade microcrew."
+            )
+        job: Job = self.definition.values.loads(start["job"]["text"])
+        self.fingerprint = start["fingerprint"]
+        self.opening = Opening(dict(job.setting.inputs), job.session, job.setting.turns)
+
+    async def _start(self, job: Job) -> Handle:
+        try:
+            text = within_limit(self.definition.values.dumps(job), "all of it")
+        except NodeError as error:
+            raise GraphError(f"The run's input can't be sent: {error}") from None
+        start = Start(self.definition.fingerprint, self.run_id, Parcel(text), parts=self.definition.parts)
+        if self.latest:
+            start = replace(start, earlier=self.latest.run_id or "")
+            with _unless_missing():  # it has closed
+                await self.latest.terminate(reason="The run goes on in the next execution.")
+        handle = await self.client.start_workflow(
+            WORKFLOW,
+            start,
+            id=self.run_id,
+            task_queue=self.queue,
+            task_timeout=TASK_TIMEOUT,
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,  # of two callers at once, one follows the other
+        )
+        return self.client.get_workflow_handle(self.run_id, run_id=handle.result_run_id)
+
+
+@contextmanager
+def _unless_missing() -> Iterator[None]:
+    try:
+        yield
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except RPCError as error:
+        raise ConfigError(f"Temporal refused: {error} Check the server and the TEMPORAL_* settings.") from error

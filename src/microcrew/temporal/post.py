@@ -1,0 +1,151 @@
+"""A workflow's dealings with Temporal: activities, children, signals and queries, within the limits of a history."""
+
+from __future__ import annotations
+
+import asyncio
+import io
+import itertools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, ChildWorkflowError
+
+from microcrew.records.calls import Path, Question, label
+from microcrew.records.errors import NodeError
+from microcrew.temporal.values import Values
+from microcrew.temporal.wire import INLINE, PAGE, WORKFLOW, Parcel, Start, size
+
+T = TypeVar("T")
+
+# Both bound how long a dead worker holds up a run: by a call, or by a turn of the workflow.
+HEARTBEAT_TIMEOUT = timedelta(seconds=10)
+TASK_TIMEOUT = timedelta(seconds=15)
+ATTEMPTS = 5  # a call that has lost this many workers probably kills them
+# The server's limits are 51,200 events, 50 MB and 2,000 activities. The calls in flight need room to land.
+MAX_EVENTS, MAX_BYTES, MAX_PENDING = 40_000, 40_000_000, 500
+
+
+class Post:
+    """The `log` is for the caller, and the `shelf` for activities. Queries read both, which adds no history."""
+
+    def __init__(self, values: Values) -> None:
+        self.values = values
+        self.log: list[Any] = []
+        self.shelf: dict[int, str] = {}
+        self.children: list[workflow.ChildWorkflowHandle[Any, Any]] = []
+        self.released = asyncio.Event()  # nobody needs to read this workflow any more
+        self._lines, self._written = io.StringIO(), 0
+        self._numbers = itertools.count(1)
+        self._pending = asyncio.Semaphore(MAX_PENDING)
+        self._waiting: dict[str, Question] = {}
+        self._mail: dict[str, asyncio.Future[Any]] = {}
+        workflow.set_query_handler("log", self._read_log)
+        workflow.set_query_handler("shelf", lambda number, offset: self.shelf[number][offset : offset + PAGE])
+        workflow.set_signal_handler("mail", self._deliver)
+        workflow.set_signal_handler("release", self.released.set)
+
+    def shelve(self, text: str) -> Parcel:
+        if size(text) <= INLINE:
+            return Parcel(text)
+        self.shelf[number := next(self._numbers)] = text
+        return Parcel("", workflow.info().workflow_id, workflow.info().run_id, number, len(text))
+
+    async def receive(self, parcel: Parcel) -> str:
+        text = parcel.text
+        while len(text) < parcel.length:
+            text += await self.activity("read", str, (), parcel, len(text))
+        return text
+
+    async def activity(self, name: str, result_type: type[T], path: Path, *args: Any) -> T:
+        async with self._pending:
+            _check_history()
+            try:
+                result: T = await workflow.execute_activity(
+                    name,
+                    args=args,
+                    result_type=result_type,
+                    start_to_close_timeout=timedelta(days=365),  # models, tools and agents have their own
+                    heartbeat_timeout=HEARTBEAT_TIMEOUT,
+                    retry_policy=RetryPolicy(backoff_coefficient=1, maximum_attempts=ATTEMPTS),
+                    summary=label(path)[-100:],
+                )
+            except ActivityError as error:
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise asyncio.CancelledError from None
+                raise NodeError(
+                    f"{ATTEMPTS} workers in a row were lost during this call ({error.cause}). See their logs."
+                ) from error
+        return result
+
+    async def ask(self, question: Question) -> str:
+        """The caller's answer. If the caller has died, the question waits for the next one."""
+        self._waiting[question.id] = question
+        try:
+            answer: str = await self._expect(question.id)
+            return answer
+        finally:
+            del self._waiting[question.id]
+
+    async def child(self, start: Start, count: Callable[[str], None]) -> str:
+        """Run a child workflow, `count` what it spent even if it is cancelled, and return its report.
+
+        It reports by a signal and stays open, so that its history is kept for as long as the run is paused.
+        """
+        _check_history()
+        name = f"{start.run_id}/{workflow.info().run_id[-8:]}/{workflow.uuid4().hex[:8]}"
+        mail = self._expect(name)
+        try:
+            child = await workflow.start_child_workflow(WORKFLOW, start, id=name, task_timeout=TASK_TIMEOUT)
+            self.log.append(("child", name))
+            self.children.append(child)
+            child.add_done_callback(lambda _: self._deliver(name, child.cancelled() or child.exception()))
+            try:
+                await asyncio.shield(mail)
+            except asyncio.CancelledError:
+                child.cancel()
+                await mail
+                raise
+            finally:
+                self.log.append(("join", name))
+                if mail.done() and isinstance(mail.result(), list):
+                    count(mail.result()[0])
+            if isinstance(mail.result(), list):
+                return await self.receive(Parcel(**mail.result()[1]))
+            await child
+            raise NodeError("a child workflow ended with no report.")
+        except ChildWorkflowError as error:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError from None
+            raise NodeError(f"the child workflow {name} ended early: {error.cause}") from error
+        finally:
+            self.shelf.pop(start.job.number, None)
+
+    def _expect(self, name: str) -> asyncio.Future[Any]:
+        self._mail[name] = asyncio.get_running_loop().create_future()
+        return self._mail[name]
+
+    def _deliver(self, name: str, content: Any) -> None:
+        if (mail := self._mail.pop(name, None)) and not mail.done():
+            mail.set_result(content)
+
+    def _read_log(self, offset: int) -> tuple[str, str]:
+        """A page of the log, as lines of JSON, and if it is the last so far, the questions that wait."""
+        self._lines.seek(0, io.SEEK_END)
+        while self._written < len(self.log) and self._lines.tell() < offset + PAGE:
+            self._lines.write(self.values.dumps(self.log[self._written], strict=False) + "\n")
+            self._written += 1
+        self._lines.seek(offset)
+        page = self._lines.read(PAGE)
+        return page, self.values.dumps(list(self._waiting.values()) if len(page) < PAGE else [])
+
+
+def _check_history() -> None:
+    events, used = workflow.info().get_current_history_length(), workflow.info().get_current_history_size()
+    if events > MAX_EVENTS or used > MAX_BYTES:
+        raise NodeError(
+            f"the workflow's history holds {events:,} events and {used:,} bytes, near Temporal's limit. Split the "
+            "work over several runs or a large Map, and pass paths or ids in place of large values."
+        )

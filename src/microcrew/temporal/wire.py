@@ -1,0 +1,80 @@
+"""What callers, workflows and activities send each other, and the limits that Temporal sets on it."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from microcrew.engine.scope import Setting
+from microcrew.records.calls import Budget, Path
+from microcrew.records.errors import NodeError
+
+FORMAT = 1
+WORKFLOW = "microcrew"
+MAX_PAYLOAD = 2_000_000  # bytes; the server's limit is 2 MiB, with the envelope
+INLINE = 4_000  # bytes; anything longer stays out of its sender's history, and is read from it by queries
+PAGE = 500_000  # characters of one query's answer, which escaping may double
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A text, or where to read it: on a workflow's shelf, under a number."""
+
+    text: str = ""
+    workflow_id: str = ""
+    execution: str = ""
+    number: int = 0
+    length: int = 0
+
+
+@dataclass(frozen=True)
+class Start:
+    """A workflow's input. `earlier` is the execution of the same run whose calls are replayed."""
+
+    fingerprint: str
+    run_id: str
+    job: Parcel
+    earlier: str = ""
+    parts: dict[str, str] = field(default_factory=dict)  # of the definition, to say where a worker's differs
+    format: int = FORMAT
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a workflow is to do: a whole run, or with a `path`, some of that map's items."""
+
+    setting: Setting
+    session: str | None
+    max_concurrency: int
+    budget: Budget
+    answers: dict[str, Any]
+    rerun: list[str]
+    path: Path = ()
+    items: tuple[Any, ...] = ()
+    first: int = 0
+    spent: tuple[int, int] = (0, 0)  # the requests and tokens that count against the budget so far
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """An activity's result. Later executions find `text` in the history by its `key`."""
+
+    key: str
+    text: str | None = None
+    error: str = ""
+    events: str = ""
+
+
+def size(text: str) -> int:
+    """The bytes that a text takes in a payload."""
+    return len(json.dumps(text))
+
+
+def within_limit(text: str, what: str) -> str:
+    if size(text) > MAX_PAYLOAD:
+        raise NodeError(
+            f"{what} takes {size(text):,} bytes as JSON, and Temporal carries at most {MAX_PAYLOAD:,} at a time. "
+            "Keep the data where the workers can read it, and pass its path or id."
+        )
+    return text
