@@ -7,10 +7,18 @@ from collections.abc import Mapping
 from microcrew.records.codec import clip
 from microcrew.tools.tool import Tool
 
-PLANNER = """You split a goal into tasks for agents. Use as few agents as you can; one is often enough.
-An agent lists the tools that its task needs, and in `after` the agents whose results it needs.
+PLANNER = """You plan agents for a goal, as few as can do it. Each lists the tools that its task needs, if any, \
+and in `after` the agents whose results it needs. For example, with other tools:
 
-Tools:
+Goal: Name a green fruit.
+{{"agents": [{{"name": "Thinker", "role": "expert", "task": "Name a green fruit.", "tools": [], "after": []}}]}}
+
+Goal: Look up the weather in Oslo and text it to Ann.
+{{"agents": [{{"name": "Finder", "role": "researcher", "task": "Look up the weather in Oslo.", \
+"tools": ["get_weather"], "after": []}}, {{"name": "Sender", "role": "assistant", "task": "Text the weather to Ann.", \
+"tools": ["send_text"], "after": ["Finder"]}}]}}
+
+The tools are:
 {tools}"""
 PLAN = "Goal: {goal}"
 PLAN_AGAIN = "The plans above did not meet the goal. Write a better plan for all of it.\n\nGoal: {goal}"
