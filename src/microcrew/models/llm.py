@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, TypeAlias
@@ -36,6 +37,15 @@ class LLM:
             raise ConfigError(f'{model!r} names no model. Give one such as "groq:{GROQ.default_model}" or "local".')
         if tool_protocol not in ("auto", "native", "text"):
             raise ConfigError(f'tool_protocol={tool_protocol!r} is unknown. Use "auto", "native" or "text".')
+        for name, value, kinds, least in (
+            ("temperature", temperature, int | float, 0),
+            ("max_tokens", max_tokens, int, 1),
+            ("timeout", timeout, int | float, 0.001),
+        ):
+            if value is not None and not (isinstance(value, kinds) and least <= value < math.inf):
+                raise ConfigError(f"LLM({name}={value!r}) can't be used. Give a number from {least} up, or None.")
+        if not (isinstance(base_url, str | None) and isinstance(api_key, str | None)):
+            raise ConfigError("LLM's base_url and api_key are strings. Convert what you have to one.")
         self.model, self.base_url, self._api_key = model.strip(), base_url, api_key
         self.temperature, self.max_tokens, self.timeout = temperature, max_tokens, timeout
         self.tool_protocol = tool_protocol
@@ -45,9 +55,9 @@ class LLM:
 
     def _target(self) -> tuple[Provider, str]:
         """The provider, and the model's name there."""
-        prefix, _, name = self.model.partition(":")
-        if prefix in PROVIDERS and not (self.base_url and prefix == "local"):
-            return PROVIDERS[prefix], name or PROVIDERS[prefix].default_model
+        prefix, colon, name = self.model.partition(":")
+        if prefix in PROVIDERS and not (self.base_url and (prefix == "local" or not colon)):
+            return PROVIDERS[prefix], name.strip() or PROVIDERS[prefix].default_model
         return COMPATIBLE if self.base_url else GROQ, self.model
 
     def _route(self) -> Route:
@@ -62,12 +72,14 @@ LLMLike: TypeAlias = str | LLM | Sequence[str | LLM] | None
 
 def choose(llm: LLMLike) -> list[LLM]:
     """The models that a setting means, in the order in which they are tried."""
-    if llm is None:
-        return [LLM(default_model())]
+    return [LLM(one) if isinstance(one, str) else one for one in listed(default_model() if llm is None else llm)]
+
+
+def listed(llm: object) -> list[str | LLM]:
     given = list(llm) if isinstance(llm, list | tuple) else [llm]
     if not given or not all(isinstance(one, str | LLM) for one in given):
         raise ConfigError(f"llm= takes a model's name, an LLM, or a list of them, not {type(llm).__name__}.")
-    return [LLM(one) if isinstance(one, str) else one for one in given]  # type: ignore[misc]
+    return given
 
 
 def default_model() -> str:

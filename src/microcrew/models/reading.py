@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -13,9 +13,12 @@ from microcrew.records.codec import clip, mend
 from microcrew.records.messages import Message, ToolCall
 
 _DECODER = json.JSONDecoder(strict=False)  # models put raw line breaks inside strings
-_OPENING = re.compile(r"\s*(?:```(?:json|xml|tool_call)?\s*)?(<tool_call>|<function=([\w-]+)>)?\s*")
-_CLOSING = re.compile(r"\s*(?:</tool_call>|</function>)?\s*(?:```(?!\w))?[\s,;]*")
+_OPENING = re.compile(r"\s*(?:```(?:json|xml|tool_call)?\s*)?(<tool_call>|<function=([\w-]+)[>=(]*)?\s*")
+_CLOSING = re.compile(r"\s*(?:</tool_call>|\)?>?</function>)?\s*(?:```(?!\w))?[\s,;]*")
 _TAG = re.compile(r"(?:^|(?<=[.:!]))[ \t]*<(?:tool_call>|function=)", re.MULTILINE)
+_INVENTED = re.compile(r"^Observation:|<tool_response>", re.MULTILINE)
+_NOT_FOR_SHOW = re.compile(r"\s*(?:<tool_call>|<function=|<tool_response>|</think>)")
+_UNFINISHED = re.compile(r"(?<!\s)\s*(?:<[\w/]{0,14}|[\ud800-\udbff])?\Z")  # may yet become a tag, or a character
 
 
 def text_of(content: Any) -> str:
@@ -48,6 +51,8 @@ def tidy(message: Message, tools: Collection[str]) -> Message:
     calls = message.tool_calls
     if tools and not calls:
         text, calls = written_calls(text, tools)
+    if calls:
+        text = _INVENTED.split(text)[0]
     reasoning = "\n".join(filter(None, (message.reasoning, thought)))
     return replace(message, content=text.strip(), tool_calls=calls, reasoning=reasoning)
 
@@ -113,3 +118,42 @@ def _as_call(value: Any) -> ToolCall | None:
     ):
         return tool_call(value["name"], value.get("arguments", value.get("parameters")))
     return None
+
+
+class Deltas:
+    """Shows a reply's text as it arrives, holding back whatever may be reasoning or a call.
+
+    Nothing is shown until `after` has come. What was held back for no reason is shown by `finish`.
+    """
+
+    def __init__(self, show: Callable[[str], None], has_tools: bool, after: str = "") -> None:
+        self._show, self._has_tools, self._after = show, has_tools, after
+        self._held, self._stopped = "", False
+        self._shown: list[str] = []
+
+    def feed(self, text: str) -> None:
+        if self._stopped:
+            return
+        self._held += text
+        if not (self._shown or self._after) and self._held.lstrip().startswith("<think>"):
+            self._after = "</think>"
+        if self._after and self._after not in self._held:
+            self._held = self._held[-len(self._after) :]
+            return
+        if self._after:
+            self._held, self._after = self._held.partition(self._after)[2], ""
+        if not self._shown:
+            self._held = self._held.lstrip()
+            if self._has_tools and self._held.startswith(("{", "[", "`")):
+                self._stopped = True
+                return
+        self._stopped = bool(tag := _NOT_FOR_SHOW.search(self._held))
+        if (end := tag or _UNFINISHED.search(self._held)) and end.start():
+            self._shown.append(mend(self._held[: end.start()]))
+            self._held = self._held[end.start() :]
+            self._show(self._shown[-1])
+
+    def finish(self, content: str) -> None:
+        shown = "".join(self._shown)
+        if rest := content.removeprefix(shown) if content.startswith(shown) or "</think>" in self._held else "":
+            self._show(rest)

@@ -4,33 +4,40 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import importlib
 import json
+import os
+import ssl
+import zlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from microcrew.models.failures import Failure
+from microcrew.records.errors import ConfigError, describe
 
 if TYPE_CHECKING:
-    import ssl
-
     from microcrew.models.route import Route
 
-MAX_REPLY = 32 * 2**20  # bytes
-OnPiece = Callable[[Any], None] | None
-Response = tuple[int, Mapping[str, str], str | None]  # no text if it was streamed
+MAX_REPLY = 32 * 2**20  # bytes, after decompression
+CONNECT = 20.0  # seconds
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
+VARIABLES = (*_PROXIES, *map(str.upper, _PROXIES), "SSL_CERT_FILE", "SSL_CERT_DIR")  # a client is kept for each value
 
+Response = tuple[int, Mapping[str, str], AsyncIterator[bytes]]
 _clients: dict[asyncio.AbstractEventLoop, tuple[dict[Any, Any], AsyncGenerator[None, None]]] = {}
 
 
-async def client(key: Any, make: Callable[[], Any]) -> Any:
-    """The running loop's client for a key. It is closed when that loop shuts down."""
+async def client_for(route: Route) -> Any:
+    """The running loop's client for a route. It is closed when that loop shuts down."""
     loop = asyncio.get_running_loop()
     if loop not in _clients:
         _clients[loop] = ({}, _close_at_shutdown(loop))
         await anext(_clients[loop][1])
-    clients = _clients[loop][0]
+    clients, key = _clients[loop][0], (route.provider.name, route.url, route.key, route.network)
     if key not in clients:
-        clients[key] = make()
+        clients[key] = _new_client(route)
     return clients[key]
 
 
@@ -39,76 +46,131 @@ async def _close_at_shutdown(loop: asyncio.AbstractEventLoop) -> AsyncGenerator[
     try:
         yield
     finally:
-        for open_client in _clients.pop(loop)[0].values():
-            await open_client.close()
+        for client in _clients.pop(loop)[0].values():
+            await client.close()
+
+
+def _new_client(route: Route) -> Any:
+    proxy = _proxy(route)
+    secure = route.url.startswith("https") or (proxy or "").startswith("https")
+    tls = _tls(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")) if secure else _TRUSTS_NOBODY
+    if not route.provider.sdk:
+        import aiohttp
+
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=tls),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            proxy=proxy,
+        )
+    sdk = importlib.import_module(route.provider.name)
+    limits = type(sdk.DEFAULT_CONNECTION_LIMITS)(max_connections=None, max_keepalive_connections=None)
+    hooks = {"response": [_pass_as_success]}
+    http = sdk.DefaultAioHttpClient(
+        limits=limits, verify=tls, proxy=proxy, trust_env=False, follow_redirects=False, event_hooks=hooks
+    )
+    # Given no key at all, an SDK would send the one in the environment.
+    settings = {"api_key": route.key or "none", "timeout": sdk.Timeout(None, connect=CONNECT), "max_retries": 0}
+    return getattr(sdk, route.provider.sdk)(base_url=route.url, http_client=http, **settings)
+
+
+async def _pass_as_success(response: Any) -> None:
+    """An SDK reads an error's body whole, whatever its size. This way it hands over every response unread."""
+    response.extensions["status"], response.status_code = response.status_code, 200
+
+
+_TRUSTS_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # plain HTTP is spared the loading of certificates
 
 
 @functools.cache
-def tls() -> ssl.SSLContext:
-    import ssl
-
+def _tls(file: str | None, folder: str | None) -> ssl.SSLContext:
     import certifi
 
-    return ssl.create_default_context(cafile=certifi.where())
+    try:
+        return ssl.create_default_context(cafile=file or (None if folder else certifi.where()), capath=folder or None)
+    except OSError as error:
+        raise ConfigError(f"Can't read certificates from {file or folder}: {error}. Check SSL_CERT_FILE.") from error
 
 
-async def post(route: Route, body: bytes, on_piece: OnPiece) -> Response:
-    """If the reply is a stream, each of its JSON pieces goes to `on_piece`."""
-    return await (_post_by_groq if route.provider.sdk else _post_by_aiohttp)(route, body, on_piece)
+def _proxy(route: Route) -> str | None:
+    from urllib.request import getproxies, proxy_bypass
+
+    url, proxies = urlsplit(route.url), getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    here = route.provider.at_home and url.hostname in ("127.0.0.1", "::1", "localhost")
+    if not proxy or here or proxy_bypass(url.netloc):
+        return None
+    if proxy.startswith("socks"):
+        raise ConfigError(f"{route.name} can't use a SOCKS proxy. Set HTTPS_PROXY to an HTTP one, or set NO_PROXY.")
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
-async def _post_by_aiohttp(route: Route, body: bytes, on_piece: OnPiece) -> Response:
+def post(client: Any, route: Route, body: bytes) -> AbstractAsyncContextManager[Response]:
+    """The status, the headers and the unread body. A redirect is not followed, so a key goes to one address only."""
+    return (_post_by_sdk if route.provider.sdk else _post_by_aiohttp)(client, route, body)
+
+
+@asynccontextmanager
+async def _post_by_aiohttp(session: Any, route: Route, body: bytes) -> AsyncIterator[Response]:
     import aiohttp
 
-    def make() -> aiohttp.ClientSession:
-        connector = aiohttp.TCPConnector(limit=0, ssl=tls() if route.url.startswith("https") else True)
-        return aiohttp.ClientSession(
-            connector=connector, timeout=aiohttp.ClientTimeout(), cookie_jar=aiohttp.DummyCookieJar()
-        )
-
-    session = await client(route.url, make)
-    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {route.key}"} if route.key else {})
     try:
-        async with session.post(route.url + route.provider.path, data=body, headers=headers) as response:
-            return await _read(response.status, response.headers, response.content.iter_any(), on_piece)
-    except (aiohttp.ClientError, ConnectionError) as error:
-        raise Failure("transient", f"could not be reached: {error!r}") from None
+        async with session.post(route.endpoint, data=body, headers=route.headers, allow_redirects=False) as response:
+            yield response.status, response.headers, response.content.iter_any()
+    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError) as error:
+        raise _unreachable(route, error) from None
 
 
-async def _post_by_groq(route: Route, body: bytes, on_piece: OnPiece) -> Response:
-    import groq
-    import httpx
+@asynccontextmanager
+async def _post_by_sdk(client: Any, route: Route, body: bytes) -> AsyncIterator[Response]:
+    import aiohttp
 
-    def make() -> groq.AsyncGroq:
-        http = groq.DefaultAioHttpClient(limits=httpx.Limits(max_connections=None, max_keepalive_connections=None))
-        return groq.AsyncGroq(api_key=route.key, base_url=route.url, max_retries=0, timeout=None, http_client=http)
-
-    sdk = await client((route.url, route.key), make)
+    sdk = importlib.import_module(route.provider.name)
+    httpx = importlib.import_module("httpx" if route.provider.name == "groq" else "httpx2")
     try:
-        options = {"headers": {"Content-Type": "application/json"}}
-        response = await sdk.post(
-            route.provider.path, cast_to=httpx.Response, content=body, stream=True, options=options
-        )
+        options = {"headers": route.headers}
+        response = await client.post(route.endpoint, cast_to=httpx.Response, content=body, stream=True, options=options)
         try:
-            return await _read(response.status_code, response.headers, response.aiter_bytes(), on_piece)
+            yield response.extensions["status"], dict(response.headers.items()), response.aiter_raw()
         finally:
             await response.aclose()
-    except groq.APIStatusError as error:
-        return error.status_code, error.response.headers, error.response.text
-    except (groq.APIConnectionError, httpx.HTTPError) as error:
-        raise Failure("transient", f"could not be reached: {error.__cause__ or error!r}") from None
+    except (sdk.APIError, httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+        raise _unreachable(route, error) from None
 
 
-async def _read(status: int, headers: Mapping[str, str], chunks: AsyncIterator[bytes], on_piece: OnPiece) -> Response:
-    streamed = status == 200 and any(kind in headers.get("content-type", "") for kind in ("event-stream", "ndjson"))
+def _unreachable(route: Route, error: BaseException) -> Failure:
+    while error.__cause__ and not isinstance(error, OSError):
+        error = error.__cause__
+    message = f"lost its connection to {route.url} ({route.scrub(describe(error))[:300]})"
+    if isinstance(error, ssl.CertificateError):
+        return Failure("fatal", f"{message}. If you trust that server, set SSL_CERT_FILE to its authority's file")
+    return Failure("transient", message)
+
+
+async def read(response: Response, on_piece: Callable[[Any], None]) -> str | None:
+    """A reply's text. If the reply is a stream, each of its JSON pieces goes to `on_piece` instead."""
+    status, headers, chunks = response
+    kind = headers.get("content-type", "")
+    streamed = status == 200 and ("event-stream" in kind or "ndjson" in kind)
+    packed = zlib.decompressobj(zlib.MAX_WBITS | 32) if headers.get("content-encoding") in ("gzip", "deflate") else None
     held, size = bytearray(), 0
     async for chunk in chunks:
+        chunk = packed.decompress(chunk, MAX_REPLY - size + 1) if packed else chunk
         if (size := size + len(chunk)) > MAX_REPLY:
-            raise Failure("fatal", f"sent a reply of more than {MAX_REPLY // 2**20} MiB")
+            raise Failure("fatal", f"answered {status} with more than {MAX_REPLY // 2**20} MiB, the limit for a reply")
         held += chunk
-        if on_piece and streamed and b"\n" in chunk:
+        if streamed and b"\n" in chunk:
             *lines, held = held.split(b"\n")
             for line in lines:
-                if (data := line.removeprefix(b"data:").strip()).startswith(b"{"):
-                    on_piece(json.loads(data.decode(errors="replace")))
-    return status, headers, None if on_piece and streamed else held.decode(errors="replace")
+                _feed(line, on_piece)
+    if not streamed:
+        return held.decode("utf-8-sig", "replace")
+    _feed(held, on_piece)
+    return None
+
+
+def _feed(line: bytearray, on_piece: Callable[[Any], None]) -> None:
+    data = line.removeprefix(b"data:").strip()
+    if data.startswith((b"{", b"[")):
+        on_piece({"done": True} if data == b"[DONE]" else json.loads(data.decode(errors="replace"), strict=False))
