@@ -107,7 +107,8 @@ def test_conditions_are_labelled_and_groups_are_boxes_and_a_loop_has_its_way_bac
 
 
 def test_the_crews_that_a_node_planned_are_boxes_one_after_another(renderer):
-    plans = tuple(Sketch(f"plan {n}", "crew", members=(Sketch("Worker", "agent"),)) for n in (1, 2))
+    work = (Sketch("Worker", "agent"),)
+    plans = (Sketch("plan 1", "crew", members=work), Sketch("plan 2", "crew", (("plan 1", None),), members=work))
     picture = draw(Sketch("crew", "crew", members=(Sketch("Meta", "meta", members=plans),)))
     assert len(shapes(picture, "cluster")) == 3
     assert [(edge["ltail"], edge["lhead"]) for edge in edges(picture).values()] == [

@@ -38,6 +38,11 @@ class _LargeMap:
     failed: int = 0
 
 
+def _works(node: Sketch) -> bool:
+    """Whether a node counts in "n of m": it does work of its own, rather than hold others."""
+    return not node.members and node.kind != "meta"
+
+
 class Console:
     """A listener that writes one run at a time to a stream, by default `sys.stdout`."""
 
@@ -53,7 +58,7 @@ class Console:
 
     def _begin(self, graph: Sketch) -> None:
         self._nodes = dict(walk(graph))
-        self._total = sum(not node.members for node in self._nodes.values())
+        self._total = sum(map(_works, self._nodes.values()))
         self._numbers: dict[Address, int] = {}
         self._maps: dict[Path, _LargeMap] = {}
         self._last_trouble: dict[str, float] = {}
@@ -87,11 +92,10 @@ class Console:
             case events.RunStarted():
                 self._begin(event.graph)
             case events.Planned():
-                new = dict(walk(event.graph, (*address(event.path), event.graph.name)))
-                self._total += sum(not node.members for place, node in new.items() if place not in self._nodes)
-                self._nodes |= new | {(*address(event.path), event.graph.name): event.graph}
+                self._nodes |= walk(Sketch("", "meta", members=(event.graph,)), address(event.path))
+                self._total = sum(map(_works, self._nodes.values()))
             case events.NodeStarted() | events.NodeFinished():
-                if (node := self._nodes.get(address(event.path))) and not node.members:
+                if (node := self._nodes.get(address(event.path))) and _works(node):
                     self._numbers.setdefault(address(event.path), len(self._numbers) + 1)
             case events.MapStarted() if event.items > SMALL_MAP:
                 node = self._nodes.get(address(event.path))  # a map inside a tool is not in the graph
@@ -112,14 +116,16 @@ class Console:
         return due
 
     def _show(self, event: events.Event) -> None:
-        path = event.path
+        path, node = event.path, self._nodes.get(address(event.path))
         match event:
             case events.RunStarted() if self._total > 1:
                 self._say(
                     "▸", Fore.CYAN, (event.graph.name,), dotted(count(self._total, "node"), f"run {event.run_id}")
                 )
+            case events.NodeStarted() | events.NodeFinished(status="done") if node and node.kind == "crew":
+                pass  # its members' lines name it
             case events.NodeStarted():
-                node, number = self._nodes.get(address(path)), self._numbers.get(address(path))
+                number = self._numbers.get(address(path))
                 place = f"{number} of {self._total}" if number and self._total > 1 else node.note if node else ""
                 self._say("▸", Fore.CYAN, path, dotted("started", place))
             case events.ModelFinished(reused=False, reply=reply):
@@ -141,24 +147,19 @@ class Console:
             case events.MapStarted():
                 shown = f"showing the first {FIRST_ITEMS}" * (path in self._maps)
                 self._say("…", Fore.CYAN, path, dotted(count(event.items, "item"), shown))
-            case events.Planned():
-                self._say(
-                    "·", Fore.MAGENTA, path, one_line(f"planned {', '.join(m.name for m in event.graph.members)}")
-                )
             case events.Asked():
                 self._say("?", Fore.YELLOW, path, "needs an approval" if event.question.approval else "has a question")
             case events.Notice():
                 self._say("!", Fore.YELLOW, (), event.text)
             case events.NodeFinished():
-                self._show_node(event)
+                self._show_node(event, node)
             case events.RunFinished():
                 self._show_run(event)
             case _ if text := trouble(event):
                 self._say("!", Fore.YELLOW, path, one_line(text, 400))
 
-    def _show_node(self, end: events.NodeFinished) -> None:
+    def _show_node(self, end: events.NodeFinished, node: Sketch | None) -> None:
         mark, colour = ENDINGS.get(end.status, ("!", Fore.YELLOW))
-        node = self._nodes.get(address(end.path))
         saved = self._saving(end.path)
         if end.status == "skipped":
             self._say(mark, colour, end.path, dotted("skipped", end.error))
@@ -166,7 +167,7 @@ class Console:
             self._say("↻", colour, end.path, dotted("reused", saved))
         else:
             # A group's output and error are its members', and a node that serves as a tool shows as the tool's result.
-            own = node and not node.members and node.kind != "meta"
+            own = node and not node.members and not (node.kind == "meta" and end.error)
             body = "" if not own else end.error or ("" if end.output is None else as_text(end.output))
             self._say(mark, colour, end.path, dotted(end.status, duration(end.seconds), tokens(end.usage), saved), body)
 
@@ -176,7 +177,7 @@ class Console:
         requests = count(end.usage.requests, "request") * bool(end.usage.requests)
         reused = f"{count(self._reused, 'call')} reused" * bool(self._reused)
         facts = dotted(duration(end.seconds), tokens(end.usage), requests, reused, self._saving(()))
-        body = end.error or "\n".join(f"{question.id}: {question.text}" for question in end.questions)
+        body = one_line(end.error, 300) or "\n".join(f"{question.id}: {question.text}" for question in end.questions)
         self._say(*ENDINGS.get(end.status, ("!", Fore.YELLOW)), (f"Run {end.status}",), facts, body)
 
     def _saving(self, path: Path) -> str:

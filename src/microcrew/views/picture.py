@@ -36,14 +36,14 @@ class Picture(graphviz.Digraph):  # type: ignore[misc]
 
     @property
     def _pipe_lines(self) -> Callable[..., Any]:
-        return super()._pipe_lines if shutil.which("dot") else _embedded  # type: ignore[no-any-return]
+        return super()._pipe_lines if shutil.which("dot") else _embedded
 
     def _pipe_lines_string(self, *args: Any, encoding: str, **options: Any) -> Any:
         return self._pipe_lines(*args, input_encoding=encoding, **options).decode(encoding)
 
     @property
     def _render(self) -> Callable[..., Any]:
-        return super()._render if shutil.which("dot") else self._render_embedded  # type: ignore[no-any-return]
+        return super()._render if shutil.which("dot") else self._render_embedded
 
     def _render_embedded(self, engine: str, format: str, source: str, outfile: Any = None, **_: Any) -> str:
         target = Path(outfile or f"{source}.{format}")

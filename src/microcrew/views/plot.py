@@ -11,7 +11,7 @@ import graphviz
 from microcrew.records.sketch import Sketch
 from microcrew.runtime.trace import Trace
 from microcrew.views.picture import Picture
-from microcrew.views.progress import COLOURS, Address, critical_path, members_of, progress_of, summary, walk
+from microcrew.views.progress import COLOURS, Address, critical_path, progress_of, summary, walk
 from microcrew.views.words import dotted, harmless, one_line
 
 INK, MUTED, LINE = "#0f172a", "#526077", "#94a3b8"
@@ -71,7 +71,7 @@ def measure(group: Sketch) -> tuple[int, int]:
     """The longest chain of nodes, and a weight that layout time grows with: nodes, plus the ranks that edges span."""
     ends: dict[str, int] = {}
     weight = 0
-    for member in members_of(group):
+    for member in group.members:
         length, inner = measure(member) if member.members else (1, 1)
         start = max((ends[name] for name, _ in member.after), default=0)
         ends[member.name] = start + length
@@ -93,7 +93,7 @@ class _Drawing:
             taken.add(name)
 
     def add_members(self, graph: graphviz.Digraph, group: Sketch, within: Address) -> None:
-        members = members_of(group)
+        members = group.members
         for member in members:
             place = (*within, member.name)
             if member.members:

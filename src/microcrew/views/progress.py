@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from microcrew.records import events
 from microcrew.records.calls import Path, address
@@ -74,17 +74,9 @@ def progress_of(trace: Trace) -> dict[Address, Progress]:
     return nodes
 
 
-def members_of(group: Sketch) -> tuple[Sketch, ...]:
-    """A group's members. The crews that a meta agent made run one after another, so they get edges that say so."""
-    if group.kind != "meta":
-        return group.members
-    crews = group.members
-    return (*crews[:1], *(replace(crew, after=((crews[n].name, None),)) for n, crew in enumerate(crews[1:])))
-
-
 def walk(group: Sketch, within: Address = ()) -> Iterator[tuple[Address, Sketch]]:
     """Every node inside a group, each group before its members."""
-    for member in members_of(group):
+    for member in group.members:
         yield (*within, member.name), member
         yield from walk(member, (*within, member.name))
 
@@ -92,7 +84,7 @@ def walk(group: Sketch, within: Address = ()) -> Iterator[tuple[Address, Sketch]
 def critical_path(group: Sketch, nodes: dict[Address, Progress], within: Address = ()) -> dict[Address, str | None]:
     """The chain of nodes whose times add up to the most, each with the name of the one before it."""
     longest: dict[str, tuple[float, str | None, Sketch]] = {}
-    for member in members_of(group):
+    for member in group.members:
         if (node := nodes[*within, member.name]).starts:
             before = max((n for n, _ in member.after if n in longest), key=lambda n: longest[n][0], default=None)
             longest[member.name] = (node.seconds + (longest[before][0] if before else 0), before, member)

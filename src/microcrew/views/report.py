@@ -23,7 +23,7 @@ from microcrew.views.plot import draw, measure, outline
 from microcrew.views.progress import COLOURS, Address, progress_of, summary, walk
 from microcrew.views.words import as_html, count, dotted, duration, tokens, trouble
 
-MAX_WEIGHT = 6000  # of a graph that is drawn; the layout of a heavier one can take minutes
+MAX_WEIGHT = 8000  # of a graph that is drawn; the layout of a heavier one can take minutes
 MAX_MESSAGES = 6  # of one request that show without a click
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
 BARS = {"model": "model call", "tool": "tool call", "wait": "rate limit or retry", "person": "waiting for a person"}
@@ -92,8 +92,8 @@ class _Report:
     def row(self, path: Path) -> Iterator[str]:
         own = self.trace.at(path, events.Event)
         end = next((event for event in own if isinstance(event, events.NodeFinished)), None)
-        status = ("reused" if end.reused else end.status) if end else "running"
-        status = status if own else self.progress[address(path)].status
+        unended = "running" if own else self.progress[address(path)].status
+        status = ("reused" if end.reused else end.status) if end else unended
         facts = dotted(duration(end.seconds), tokens(end.usage)) if end and len(own) > 1 else ""
         group = self.nodes.get(address(path[:-1]))
         unit = {"loop": "round", "map": "item"}.get(group.kind if group else "", "call")
