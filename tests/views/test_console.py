@@ -1,11 +1,12 @@
 import io
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
-from microcrew import Agent, Crew, Loop, Map, RunError, events, step, tool
+from microcrew import Agent, Crew, Loop, Map, RunError, step, tool
 from microcrew.testing import ScriptedLLM, call
 from microcrew.views.console import Console
 from tests.model_server import Say, error, model_server  # noqa: F401
@@ -110,9 +111,10 @@ def test_retries_and_fallbacks_show(model_server, capsys):  # noqa: F811
     assert "falls back from first to second" in fallback
 
 
-def test_a_wait_for_a_rate_limit_shows():
-    Console(out := io.StringIO())(events.Waiting("run", "A", 0.0, ("A",), "groq:m", 75))
-    assert out.getvalue() == "! A  waits 1 min 15 s for the rate limit of groq:m\n"
+def test_a_wait_for_a_rate_limit_shows(model_server, capsys):  # noqa: F811
+    model_server.reply = [error(429, "slow down", {"retry-after": "1"}), "hi"]
+    Agent("A", "", "Go.", llm=model_server.llm()).run()
+    assert re.search(r"! A  waits .*s for the rate limit of test-model", capsys.readouterr().out)
 
 
 def test_a_loop_names_its_rounds(capsys):

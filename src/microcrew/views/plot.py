@@ -40,7 +40,9 @@ def draw(sketch: Sketch, trace: Trace | None = None, links: Mapping[Address, str
         edge_attr=font | {"color": LINE, "arrowsize": "0.7", "penwidth": "1.2"},
     )
     if weight > LARGE:
-        picture.graph_attr.update(splines="line", nslimit="2", mclimit="0.1")
+        picture.graph_attr.update(splines="line", nslimit="2", mclimit="0.1", outputorder="edgesfirst")
+        # Straight edges between centres would run through the nodes of a wide fan.
+        picture.edge_attr.update(zip(("tailport", "headport"), "ew" if length <= ACROSS else "sn", strict=True))
     drawing = _Drawing(sketch, trace, links or {})
     drawing.add_members(picture, sketch, ())
     if trace and drawing.critical:
@@ -116,7 +118,7 @@ class _Drawing:
         line, fill = KINDS.get(node.kind, KINDS["agent"])
         tools = node.tools if len(node.tools) <= MAX_TOOLS else (*node.tools[:10], f"and {len(node.tools) - 10} more")
         rows = [f"<b>{_text(node.name)}</b>"]
-        if note := node.note or node.kind * (node.kind in ("remote", "meta")):
+        if note := node.note or node.kind * (node.kind == "remote"):
             rows.append(_small(one_line(note, 70)))
         rows += [_small(tool, face="Courier") for tool in tools]
         style = "filled" if node.kind == "step" else "rounded,filled"
@@ -141,6 +143,8 @@ class _Drawing:
             look["ltail"] = self.ids[source]
         if self.nodes[target].members:
             look["lhead"] = self.ids[target]
+        if len(look) == 2:
+            look["minlen"] = "2"  # or the two borders would leave room only for the arrowhead
         if when is not None:
             look |= {"label": f"<{_small(f' {one_line(when, 60)} ')}>", "style": "dashed"}
         if self.critical.get(target) == source[-1]:

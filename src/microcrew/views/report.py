@@ -19,7 +19,7 @@ from microcrew.records.codec import as_text, jsonable
 from microcrew.records.messages import Message, Reply
 from microcrew.runtime.trace import Trace
 from microcrew.views.picture import HINT, can_draw
-from microcrew.views.plot import draw, measure, outline
+from microcrew.views.plot import LARGE, draw, measure, outline
 from microcrew.views.progress import COLOURS, Address, progress_of, summary, walk
 from microcrew.views.words import as_html, count, dotted, duration, tokens, trouble
 
@@ -87,7 +87,7 @@ class _Report:
             return f"<div><pre>{as_html(outline(sketch, self.trace))}</pre><p>{as_html(why)}</p></div>"
         links: dict[Address, str] = {address(path): f"#n{row}" for path, row in reversed(self.rows.items())}
         svg: str = draw(sketch, self.trace, links).pipe(format="svg", encoding="utf-8", quiet=True)
-        return svg[svg.index("<svg") :]
+        return svg[svg.index("<svg") :].replace("<svg", '<svg class="large"', weight > LARGE)
 
     def row(self, path: Path) -> Iterator[str]:
         own = self.trace.at(path, events.Event)
