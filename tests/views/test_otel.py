@@ -1,5 +1,6 @@
 import asyncio
 import json
+from contextlib import closing
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -101,6 +102,14 @@ def test_a_failure_marks_its_spans_without_its_text(provider):
         crew.run()
     assert [span.status.status_code for span in provider.spans()] == [StatusCode.ERROR] * 3
     assert not any("secret" in span.to_json() for span in provider.spans())
+
+
+def test_leaving_a_stream_early_still_ends_every_span(provider):
+    with Crew(llm=ScriptedLLM(lambda _: asyncio.sleep(60)), verbose=False, on_event=Spans(provider)) as crew:
+        Agent("A", "", "Go.")
+    with closing(crew.stream()) as stream:
+        next(event for event in stream if event.kind == "model_started")
+    assert [span.attributes["microcrew.status"] for span in provider.spans()] == ["cancelled"] * 3
 
 
 def test_a_retry_is_an_event_and_neither_unknown_nor_replayed_usage_is_counted(provider, model_server):  # noqa: F811

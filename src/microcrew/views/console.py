@@ -14,7 +14,7 @@ from colorama import Fore, Style, just_fix_windows_console
 
 from microcrew.records import events
 from microcrew.records.calls import Path, address, label
-from microcrew.records.codec import as_text, clip, jsonable
+from microcrew.records.codec import as_text, clip
 from microcrew.records.messages import Usage
 from microcrew.records.sketch import Sketch
 from microcrew.views import in_notebook
@@ -69,22 +69,15 @@ class Console:
         if isinstance(event, events.TextDelta):
             return
         self._note(event)
-        path = event.path
-        if not any(path[:n] in self._maps and int(path[n]) >= FIRST_ITEMS for n in range(len(path))) or self._due(
-            event
-        ):
+        hidden = any(event.path[:n] in self._maps and int(item) >= FIRST_ITEMS for n, item in enumerate(event.path))
+        if not hidden or self._due(event):
             self._show(event)
-        if isinstance(event, events.NodeFinished) and (large := self._maps.get(path[:-2])):
+        if isinstance(event, events.NodeFinished) and (large := self._maps.get(event.path[:-2])):
             large.ended, large.failed = large.ended + 1, large.failed + (event.status == "failed")
-            tenth = large.members * math.ceil(large.items / 10)
-            if large.ended % tenth == 0 or large.ended == large.members * large.items:
+            items, rest = divmod(large.ended, large.members)
+            if not rest and (items % math.ceil(large.items / 10) == 0 or items == large.items):
                 failed = f"{large.failed:,} failed" * bool(large.failed)
-                self._say(
-                    "…",
-                    Fore.CYAN,
-                    path[:-2],
-                    dotted(f"{large.ended // large.members:,} of {large.items:,} items", failed),
-                )
+                self._say("…", Fore.CYAN, event.path[:-2], dotted(f"{items:,} of {large.items:,} items", failed))
 
     def _note(self, event: events.Event) -> None:
         """Keep the counts, whether or not the event is shown."""
@@ -119,9 +112,7 @@ class Console:
         path, node = event.path, self._nodes.get(address(event.path))
         match event:
             case events.RunStarted() if self._total > 1:
-                self._say(
-                    "▸", Fore.CYAN, (event.graph.name,), dotted(count(self._total, "node"), f"run {event.run_id}")
-                )
+                self._say("▸", Fore.CYAN, (event.graph.name,), f"{self._total:,} nodes · run {event.run_id}")
             case events.NodeStarted() | events.NodeFinished(status="done") if node and node.kind == "crew":
                 pass  # its members' lines name it
             case events.NodeStarted():
@@ -134,9 +125,7 @@ class Console:
                 if reply.slip:
                     self._say("!", Fore.YELLOW, path, f"gave an unusable reply: {one_line(reply.slip)}")
             case events.ToolStarted():
-                values = {
-                    key: json.dumps(jsonable(value), ensure_ascii=False) for key, value in event.arguments.items()
-                }
+                values = {key: json.dumps(value, ensure_ascii=False) for key, value in event.arguments.items()}
                 arguments = ", ".join(f"{key}={one_line(value, 60)}" for key, value in values.items())
                 self._say("→", Fore.BLUE, path, one_line(f"{event.name}({arguments})"))
             case events.ToolFinished():
@@ -193,9 +182,8 @@ class Console:
 
         name = f"{paint(colour + Style.BRIGHT, label(path))}  " if path else ""
         lines = [f"{paint(colour, mark)} {name}{paint('', text)}"]
-        lines += [
-            f"  {paint(colour, '│')} {line}" for line in harmless(clip(body.strip("\n"), MAX_OUTPUT)).splitlines()
-        ]
+        body = harmless(clip(body.strip("\n"), MAX_OUTPUT))
+        lines += [f"  {paint(colour, '│')} {line}" for line in body.splitlines()]
         out = "\n".join(lines) + "\n"
         if not self._encoding.lower().startswith("utf"):
             out = out.translate(PLAIN_MARKS).encode(self._encoding, "replace").decode(self._encoding)

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 __all__ = ["Spans"]
 
-MODEL = "model"  # a span is kept by its path, and by this, a tool call's id in a tuple, or None for the node itself
+# An open span is kept by its path and a key: None for the node, MODEL for its model call, `(id,)` for a tool call.
+MODEL = "model"
 
 
 @dataclass

@@ -142,7 +142,7 @@ def _transcript(own: list[events.Event]) -> Iterator[str]:
                 before = replace(sent, messages=(*sent.messages, reply.message))
                 reply = next((later.reply for later in own[n:] if isinstance(later, events.ModelFinished)), reply)
                 sent = as_text_protocol(call, reply.model.split(":")[0] == LOCAL.name) if reply.by_text else call
-                yield from _request(number, dotted(event.model, "text protocol" * reply.by_text), sent, before)
+                yield from _request(number, dotted(event.model, "text protocol" * (sent != call)), sent, before)
             case events.ModelFinished():
                 if reply.message.reasoning:
                     yield _block("reasoning", reply.message.reasoning)
