@@ -152,6 +152,7 @@ class Mood(enum.Enum):
         (int, "42", 42),
         (bool, "True", True),
         (str, '"quoted"', '"quoted"'),
+        (str, '<context from="Poet">\nEl mar\n</context>', "El mar"),
     ],
 )
 def test_a_typed_output_is_read_from_what_models_really_write(kind, reply, value):

@@ -39,6 +39,12 @@ def context(sections: Iterable[Section]) -> str:
     return "\n".join(f"<{tag}{sender and f' from={sender}'}>\n{text}\n</{tag}>" for sender, text in texts)
 
 
+def unwrapped(answer: str) -> str:
+    """An answer without the context tag that a small model copies around it."""
+    found = re.fullmatch(r"<(context\d*)(?: from=[^\n]*)?>\n(.*)\n</\1>", answer, re.DOTALL)
+    return found[2] if found and f"</{found[1]}>" not in found[2] else answer
+
+
 def task(description: str, expected: str, shown: str, form: str) -> str:
     """The user message. The task comes after the context, where a small model has not yet lost sight of it."""
     return "\n\n".join(filter(None, (shown, description, expected and f"Expected output: {expected}", form)))

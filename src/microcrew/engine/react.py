@@ -47,7 +47,8 @@ async def react(scope: Scope, messages: list[Message], max_rounds: int, typed: T
         slip = reply.slip or (prompts.NO_TOOLS if said.tool_calls else "" if said.content else prompts.EMPTY)
         if not slip:
             try:
-                return typed.read(said.content) if typed else said.content
+                answer = prompts.unwrapped(said.content)
+                return typed.read(answer) if typed else answer
             except ValueError as error:
                 slip, tools_on = str(error), False  # with the tools put away, the service can enforce the schema
         slips += 1
