@@ -22,10 +22,10 @@ class Tasks:
 
     @tool
     def add_task(self, title: str, due: str = "") -> str:
-        """Add a task to the to-do list.
+        """Add a task, with its due day, to the to-do list.
 
         Args:
-            due: YYYY-MM-DD, today, tomorrow or a weekday. Leave out if there is none.
+            due: today, tomorrow, a weekday or YYYY-MM-DD.
         """
         if not (title := " ".join(title.split())):
             raise ToolError("The title is empty. Say what is to be done.")
