@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from microcrew.temporal.connection import connect
 from microcrew.temporal.worker import make_worker
 
+_kept = []  # a stopped worker still holds its open workflows, whose coroutines complain if they are collected
+
 
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
@@ -52,6 +54,7 @@ def worker_thread(crew, engine, **options):
     thread.start()
     try:
         worker = asyncio.run_coroutine_threadsafe(make_worker(crew, engine, **options), loop).result()
+        _kept.append(worker)
         running = asyncio.run_coroutine_threadsafe(worker.run(), loop)
         try:
             yield

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 
 from temporalio import activity
 from temporalio.client import Client
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
 from microcrew import bridge
 from microcrew.models.client import Models
-from microcrew.records.calls import Call, ModelCall, ToolResult, ToolUse, label
+from microcrew.records.calls import Call, ModelCall, ToolUse, label
 from microcrew.records.codec import clip
 from microcrew.records.errors import ConfigError, MicrocrewError, NodeError
 from microcrew.runtime.local import execute
@@ -80,7 +81,11 @@ class Activities:
             trace = not isinstance(error, MicrocrewError)
             logging.getLogger("microcrew").warning("%s failed: %s", label(call.path), error, exc_info=trace)
             raise
-        if size(text := dump_outcome(call, by, outcome)) > MAX_PAYLOAD and isinstance(outcome, ToolResult):
+        if (
+            size(text := dump_outcome(call, by, outcome)) > MAX_PAYLOAD
+            and isinstance(call, ToolUse)
+            and plan.node._uses_model
+        ):
             return dump_outcome(call, by, replace(outcome, text=clip(outcome.text, MAX_PAYLOAD // 15)))
         return within_limit(text, "its result")
 
@@ -126,5 +131,7 @@ async def _beating(work: Awaitable[T]) -> T:
         while not (await asyncio.wait([future], timeout=HEARTBEAT))[0]:
             activity.heartbeat()
         return future.result()
+    except asyncio.CancelledError:  # with its run, or as the worker stops; neither is worth a traceback in the log
+        raise ApplicationError("The call was stopped.", category=ApplicationErrorCategory.BENIGN) from None
     finally:
         future.cancel()

@@ -32,7 +32,8 @@ class RemoteRun:
         self.queue = task_queue(definition.plan.name)
         self.latest: Handle | None = None
         self.opening: Opening | None = None
-        self.status = self.fingerprint = ""
+        self.status = ""
+        self.parts: dict[str, str] = {}
 
     @classmethod
     async def find(cls, engine: str, plan: Plan, run_id: str) -> Self:
@@ -46,7 +47,7 @@ class RemoteRun:
     ) -> RunFinished:
         """Follow the attempt that is under way, or the one that did all that is asked for, or else start one."""
         rerun, answers = list(runtime.journal.rerun), runtime.answers
-        same = (self.fingerprint, self.opening) == (self.definition.fingerprint, opening) and not rerun
+        same = (self.parts, self.opening) == (self.definition.parts, opening) and not rerun
         if not self.latest and (resumed or answers):
             raise ConfigError(
                 f"Temporal has no run {self.run_id!r} to go on with. Check the run_id and the namespace. "
@@ -82,7 +83,7 @@ class RemoteRun:
                 f"The run {self.run_id!r} has format {start['format']}, newer than {FORMAT}. Upgrade microcrew."
             )
         job: Job = self.definition.values.loads(start["job"]["text"])
-        self.fingerprint = start["fingerprint"]
+        self.parts = start["parts"]
         self.opening = Opening(dict(job.setting.inputs), job.session, job.setting.turns)
 
     async def _start(self, job: Job) -> Handle:

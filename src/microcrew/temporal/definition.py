@@ -11,7 +11,6 @@ from microcrew.engine.node import Node
 from microcrew.engine.plan import Plan, make_plan
 from microcrew.engine.routine import Routine
 from microcrew.models.llm import choose
-from microcrew.records.errors import ConfigError
 from microcrew.runtime.keys import digest
 from microcrew.temporal.values import Values
 
@@ -26,14 +25,14 @@ class Definition:
         self.plan, self.plans = plan, _all_plans(plan)
         self.parts = {"the version of microcrew": version("microcrew")}
         for one in self.plans:
-            if one.node.kind == "meta":
-                raise ConfigError(f"{one.name!r} builds its crew as it runs, so no worker has it. Run it locally.")
-            self.parts[repr(one.name)] = digest([self.parts.get(repr(one.name)), _describe(one)])[:12]
+            self.parts[repr(one.name)] = digest([self.parts.get(repr(one.name)), _describe(one, one is plan)])[:12]
         self.fingerprint = digest(self.parts)
+        if plan.llm is not None:  # a caller whose crew names no model leaves it to the workers
+            self.parts["the crew's llm"] = digest(_models(plan.llm))[:12]
         self.values = Values(getattr(one.node, name, None) for one in self.plans for name in ("output", "_returns"))
 
     def mismatch(self, where: str, other: dict[str, str]) -> str:
-        names = [name for name in other | self.parts if other.get(name) != self.parts.get(name)] if other else []
+        names = [name for name in other if other[name] != self.parts.get(name)]
         detail = f": they differ in {', '.join(names[:5])}" if names else ""
         return (
             f"{where} has a different definition of the crew {self.plan.name!r} than the run{detail}. "
@@ -53,9 +52,8 @@ def _all_plans(root: Plan) -> list[Plan]:
     return plans
 
 
-def _describe(plan: Plan) -> Any:
+def _describe(plan: Plan, is_root: bool) -> Any:
     node, tools = plan.node, plan.node._toolset().values()
-    models = choose(plan.llm) if node._uses_model and plan.llm is not None else []
     return [
         node.kind,
         list(plan.members),
@@ -64,8 +62,12 @@ def _describe(plan: Plan) -> Any:
         [_source(getattr(node, name, None)) for name in _FUNCTIONS],
         getattr(getattr(node, "_typed", None), "schema", None),
         [[tool.name, tool.description, tool.parameters, tool.approve, _source(tool.fn)] for tool in tools],
-        [[llm.model, llm.temperature, llm.max_tokens, llm.tool_protocol] for llm in models],
+        None if is_root or node.llm is None else _models(node.llm),
     ]
+
+
+def _models(setting: Any) -> Any:
+    return [[llm.model, llm.temperature, llm.max_tokens, llm.tool_protocol] for llm in choose(setting)]
 
 
 def _source(fn: Any) -> str:

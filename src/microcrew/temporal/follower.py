@@ -21,7 +21,8 @@ from microcrew.records.messages import Usage
 from microcrew.runtime.local import LocalRuntime
 from microcrew.temporal.connection import PATIENCE, Handle, persist
 from microcrew.temporal.definition import Definition
-from microcrew.temporal.wire import PAGE, within_limit
+from microcrew.temporal.log import Reader
+from microcrew.temporal.wire import within_limit
 
 POLL = (0.02, 0.25)  # seconds between queries: at first, and at most
 
@@ -33,7 +34,7 @@ class Follower:
         self.usage = Usage()
         self.warned = False
         self.tasks: dict[str, asyncio.Task[Any]] = {}  # by child or question
-        self.ending: asyncio.Future[Any] = asyncio.Future()
+        self.ending: asyncio.Future[tuple[RunFinished, Exception | None, dict[int, Any]]] = asyncio.Future()
 
     async def follow(self, handle: Handle, setting: Setting) -> RunFinished:
         """To the run's end. Cancelling this cancels the run; any other way of leaving lets it go on."""
@@ -46,11 +47,11 @@ class Follower:
                     await handle.cancel(rpc_timeout=PATIENCE)
                 if not (await asyncio.wait([self.ending], timeout=bridge.GRACE / 2))[0]:
                     return self._cut_short("cancelled", "")
-            end: RunFinished
             end, self.runtime.cause, received = self.ending.result()
             setting.received.update({self.definition.plans[n].node: sections for n, sections in received.items()})
-            with suppress(RPCError, asyncio.CancelledError):  # closed already, or will be by itself
-                await handle.signal("release", rpc_timeout=PATIENCE)
+            with suppress(RPCError, WorkflowFailureError, TimeoutError, asyncio.CancelledError):
+                await handle.signal("release", rpc_timeout=PATIENCE)  # failing this, it closes by itself
+                await asyncio.wait_for(handle.result(), 2 if end.status in ("done", "failed") else 0)
             return end
         finally:
             for task in self.tasks.values():
@@ -92,14 +93,14 @@ class Follower:
         return None
 
     async def _read(self, handle: Handle) -> Any:
-        offset, unfinished, pause = 0, "", POLL[0]
+        reader, pause = Reader(self.definition.values), POLL[0]
         while True:
-            page, waiting = await persist(lambda: handle.query("log", offset, rpc_timeout=PATIENCE), self._warn)  # noqa: B023
+            page, waiting = await persist(
+                lambda: handle.query("log", args=reader.place, rpc_timeout=PATIENCE), self._warn
+            )
             self.heard, self.warned = time.time(), False
-            *lines, unfinished = (unfinished + page).split("\n")
-            offset += len(page)
-            for line in lines:
-                match self.definition.values.loads(line):
+            for entry in reader.entries(page):
+                match entry:
                     case ("child", name):
                         self._spawn(name, self._read_unless_broken(self.client.get_workflow_handle(name)))
                     case ("join", name):
@@ -108,10 +109,10 @@ class Follower:
                         return ending
                     case event:
                         self._tell(event)
-            for question in self.definition.values.loads(waiting):
-                if question.id not in self.tasks:
-                    self._spawn(question.id, self._answer(handle, question))
-            if len(page) < PAGE:
+            if waiting is not None:
+                for question in self.definition.values.loads(waiting):
+                    if question.id not in self.tasks:
+                        self._spawn(question.id, self._answer(handle, question))
                 await asyncio.sleep(pause)
                 pause = min(pause * 1.2, POLL[1])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import io
 import itertools
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,6 +14,7 @@ from temporalio.exceptions import ActivityError, ChildWorkflowError
 
 from microcrew.records.calls import Path, Question, label
 from microcrew.records.errors import NodeError
+from microcrew.temporal.log import Log
 from microcrew.temporal.values import Values
 from microcrew.temporal.wire import INLINE, PAGE, WORKFLOW, Parcel, Start, size
 
@@ -33,11 +33,10 @@ class Post:
 
     def __init__(self, values: Values) -> None:
         self.values = values
-        self.log: list[Any] = []
+        self.log = Log(values)
         self.shelf: dict[int, str] = {}
         self.children: list[workflow.ChildWorkflowHandle[Any, Any]] = []
         self.released = asyncio.Event()  # nobody needs to read this workflow any more
-        self._lines, self._written = io.StringIO(), 0
         self._numbers = itertools.count(1)
         self._pending = asyncio.Semaphore(MAX_PENDING)
         self._waiting: dict[str, Question] = {}
@@ -99,7 +98,7 @@ class Post:
         mail = self._expect(name)
         try:
             child = await workflow.start_child_workflow(WORKFLOW, start, id=name, task_timeout=TASK_TIMEOUT)
-            self.log.append(("child", name))
+            self.log.add(("child", name))
             self.children.append(child)
             child.add_done_callback(lambda _: self._deliver(name, child.cancelled() or child.exception()))
             try:
@@ -109,7 +108,7 @@ class Post:
                 await mail
                 raise
             finally:
-                self.log.append(("join", name))
+                self.log.add(("join", name))
                 if mail.done() and isinstance(mail.result(), list):
                     count(mail.result()[0])
             if isinstance(mail.result(), list):
@@ -124,22 +123,16 @@ class Post:
             self.shelf.pop(start.job.number, None)
 
     def _expect(self, name: str) -> asyncio.Future[Any]:
-        self._mail[name] = asyncio.get_running_loop().create_future()
-        return self._mail[name]
+        return self._mail.setdefault(name, asyncio.get_running_loop().create_future())
 
     def _deliver(self, name: str, content: Any) -> None:
-        if (mail := self._mail.pop(name, None)) and not mail.done():
+        if not (mail := self._expect(name)).done():  # it may come before it is awaited
             mail.set_result(content)
 
-    def _read_log(self, offset: int) -> tuple[str, str]:
-        """A page of the log, as lines of JSON, and if it is the last so far, the questions that wait."""
-        self._lines.seek(0, io.SEEK_END)
-        while self._written < len(self.log) and self._lines.tell() < offset + PAGE:
-            self._lines.write(self.values.dumps(self.log[self._written], strict=False) + "\n")
-            self._written += 1
-        self._lines.seek(offset)
-        page = self._lines.read(PAGE)
-        return page, self.values.dumps(list(self._waiting.values()) if len(page) < PAGE else [])
+    def _read_log(self, *place: int) -> tuple[str | None, str | None]:
+        """A page of the log, and with the last so far, the questions that wait."""
+        page, more = self.log.page(*place)
+        return page, None if more else self.values.dumps(list(self._waiting.values()))
 
 
 def _check_history() -> None:

@@ -53,7 +53,7 @@ class WorkflowRuntime(Runtime):
         self.post, self.definition, self.models, self.began, self.job = post, definition, models, start, job
         self.values = definition.values
         self.requests, self.tokens = job.spent
-        self.listeners = [post.log.append]
+        self.listeners = [post.log.add]
         self._inline = self._chunks = 0
         self._gathering = asyncio.Lock()
 

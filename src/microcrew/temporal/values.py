@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import builtins
 import dataclasses
+import itertools
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Annotated, Any, get_args, get_origin
@@ -87,11 +89,12 @@ class Values:
     def _class(self, module: str, name: str) -> type:
         """The file that one side runs as `__main__`, the other imports under its own name."""
         if (module, name) not in self._found:
-            named = [kind for kind in _subclasses(object) if kind.__qualname__ == name]
-            named = [kind for kind in named if kind.__module__ == module or "__main__" in (kind.__module__, module)]
-            if not named:
-                raise errors.ConfigError(f"The class {module}.{name} is unknown here. Import it in the crew's file.")
-            self._found[module, name] = max(named[::-1], key=lambda k: (k in self._declared, k.__module__ == module))
+            likely: list[Any] = [*self._declared, getattr(sys.modules.get(module), name, None)]
+            for kind in itertools.chain(likely, _subclasses(object)):
+                named = isinstance(kind, type) and kind.__qualname__ == name
+                if named and (kind.__module__ == module or "__main__" in (kind.__module__, module)):
+                    return self._found.setdefault((module, name), kind)
+            raise errors.ConfigError(f"The class {module}.{name} is unknown here. Import it in the crew's file.")
         return self._found[module, name]
 
 
@@ -105,7 +108,8 @@ def _classes_in(annotation: Any) -> Iterator[tuple[type, Any]]:
 
 
 def _subclasses(kind: type) -> Iterator[type]:
-    for subclass in type.__subclasses__(kind):
+    subclasses: list[type] = type.__subclasses__(kind)
+    for subclass in reversed(subclasses):  # of namesakes, as after a notebook cell has run twice, the latest
         yield subclass
         yield from _subclasses(subclass)
 

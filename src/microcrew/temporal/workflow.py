@@ -26,7 +26,8 @@ class CrewWorkflow:
     @workflow.run
     async def run(self, start: Start) -> str:
         worker, definition, models = SERVED[workflow.info().task_queue]
-        if (start.format, start.fingerprint) != (FORMAT, definition.fingerprint):
+        same = (start.format, start.fingerprint) == (FORMAT, definition.fingerprint)
+        if not (same and start.parts.items() <= definition.parts.items()):
             # A run that is under way is left for a worker that matches: any other error only fails this turn.
             error = RuntimeError if workflow.unsafe.is_replaying() else ConfigError
             raise error(definition.mismatch(f"The worker {worker}", start.parts))
@@ -35,7 +36,7 @@ class CrewWorkflow:
         runtime = WorkflowRuntime(post, definition, models, start, job)
         if parent := workflow.info().parent:
             spent, report = await runtime.conduct_items()
-            post.log.append(("end",))
+            post.log.add(("end",))
             handle = workflow.get_external_workflow_handle(parent.workflow_id, run_id=parent.run_id)
             await handle.signal("mail", args=[workflow.info().workflow_id, [spent, post.shelve(report)]])
             await post.released.wait()
@@ -48,7 +49,7 @@ async def _conduct(runtime: WorkflowRuntime, post: Post) -> str:
     job, plans = runtime.job, runtime.definition.plans
     end = await runtime.conduct(runtime.definition.plan, job.setting, job.max_concurrency, job.session)
     received = {n: job.setting.received[plan.node] for n, plan in enumerate(plans) if plan.node in job.setting.received}
-    post.log.append(("end", end, runtime.cause, received))
+    post.log.add(("end", end, runtime.cause, received))
     workflow.upsert_memo({"status": end.status})
     if end.status == "paused":
         await asyncio.Event().wait()  # open, so never deleted, until the attempt that has the answers replaces it
