@@ -1,0 +1,57 @@
+"""Running one contestant on one workload, in a fresh process, and checking that it did the work."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from environments import CONTESTANTS, HOME, QUIET
+from server import Model, serve
+from workloads import WORKLOADS
+
+WORKER = Path(__file__).resolve().with_name("worker.py")
+
+
+async def measure(contestant, name, size, seconds, profile):
+    """The figures of one run. If it has none, `outcome` says why."""
+    workload = WORKLOADS[name](size) if size else WORKLOADS[name]()
+    model = Model(workload)
+    server = await serve(model)
+    url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    command = [CONTESTANTS[contestant].python, WORKER, CONTESTANTS[contestant].module, name, url, str(size)]
+    if profile:
+        command.append(HOME / f"{contestant}-{name}.prof")
+        print(f"Profile: {command[-1]}", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as folder:
+        began, cpu = time.perf_counter(), time.process_time()
+        status = await _run(command, Path(folder), seconds)
+        figures = {"process": time.perf_counter() - began, "server_cpu": time.process_time() - cpu}
+        server.close()
+        if status is None:
+            return figures | {"outcome": f"over {seconds:g} s"}
+        if status:
+            return figures | {"outcome": "failed", "why": Path(folder, "log").read_text(errors="replace")[-2_000:]}
+        figures |= json.loads(Path(folder, "figures.json").read_text())
+    if fault := model.fault(figures):
+        figures |= {"outcome": "failed", "why": fault}
+    return figures
+
+
+async def _run(command, folder, seconds):
+    """The exit status, or None past the time limit. The process sees none of the user's keys, proxies or settings."""
+    env = QUIET | {"PATH": os.defpath, "HOME": str(HOME), "LANG": "C.UTF-8"}
+    with open(folder / "log", "w") as log:
+        streams = {"stdin": asyncio.subprocess.DEVNULL, "stdout": log, "stderr": log}
+        process = await asyncio.create_subprocess_exec(*command, cwd=folder, env=env, **streams)
+    try:
+        return await asyncio.wait_for(process.wait(), seconds)
+    except TimeoutError:
+        return None
+    finally:
+        if process.returncode is None:
+            process.send_signal(signal.SIGKILL)
+            await process.wait()

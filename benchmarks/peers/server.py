@@ -1,0 +1,99 @@
+"""The loopback model: as little HTTP as will do, so that it is never what is measured. It notes who asked what."""
+
+import asyncio
+import json
+import re
+from collections import Counter
+
+from workloads import TERMS
+
+JOB, DONE = re.compile(rb"job-(\w+)-(\d+)"), re.compile(rb"done-(\w+)")
+LENGTH, OFFERS_ADD = re.compile(rb"(?i)\r\ncontent-length: *(\d+)"), re.compile(rb'"name": ?"add"')
+SUM = str(sum(TERMS.values())).encode()
+
+
+def response(status, body, headers):
+    content = json.dumps(body).encode()
+    headers = {"content-type": "application/json", "content-length": len(content), **headers}
+    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    return f"HTTP/1.1 {status} Status\r\n{lines}\r\n".encode() + content
+
+
+def completion(text=None, call=None, usage=(30, 5)):
+    message = {"role": "assistant", "content": text}
+    if call:
+        function = {"name": call[0], "arguments": json.dumps(call[1])}
+        message["tool_calls"] = [{"id": f"call_{call[0]}", "type": "function", "function": function}]
+    choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if call else "stop"}
+    tokens = {"prompt_tokens": usage[0], "completion_tokens": usage[1], "total_tokens": sum(usage)}
+    head = {"id": "chatcmpl-1", "object": "chat.completion", "created": 1_700_000_000, "model": "test-model"}
+    return head | {"choices": [choice], "usage": tokens}
+
+
+class Model:
+    """Answers one measurement's requests, and then says whether they were the workload's."""
+
+    def __init__(self, workload):
+        self.workload, self.answered, self.asked_tool, self.faults = workload, Counter(), 0, []
+        self.needs = {node.name: set(node.needs) for node in workload.graph}
+
+    def reply(self, body):
+        """The delay and the response. The body is searched, which is cheaper than parsing it."""
+        if not (job := JOB.search(body)):
+            self.faults.append("a request held no task")
+            return 0, response(400, {"error": {"message": "The request holds no task."}}, {})
+        name, delay = job[1].decode(), int(job[2]) / 1000
+        if self.workload.tool and SUM not in body and OFFERS_ADD.search(body):
+            self.asked_tool += name != "warm"
+            return delay, response(200, completion(call=("add", TERMS)), {})
+        if name != "warm":
+            self.answered[name] += 1
+            if {sender.decode() for sender in DONE.findall(body)} != self.needs[name]:
+                self.faults.append(f"{name} did not get exactly the outputs that it needs")
+        return self.answer(name, delay, body)
+
+    def answer(self, name, delay, body):
+        if b'"final_answer"' in body:  # smolagents takes an answer only as a call
+            return delay, response(200, completion(call=("final_answer", {"answer": f"done-{name}"})), {})
+        return delay, response(200, completion(f"done-{name}"), {})
+
+    def fault(self, figures):
+        """Why the run did not do exactly the work, if it did not."""
+        runs, calls = self.workload.runs, self.workload.runs * self.workload.tool
+        if self.answered != dict.fromkeys(self.needs, runs):
+            return f"{self.answered.total()} answers were served, where each of {len(self.needs)} agents needs {runs}"
+        if not self.asked_tool == figures["tool_calls"] == calls:
+            return f"the tool was asked for {self.asked_tool} times and ran {figures['tool_calls']}, not {calls}"
+        if figures["right"] != runs:
+            return f"{figures['right']} of {runs} runs returned the last agent's answer"
+        return next(iter(self.faults), None)
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, model):
+        self.model, self.held = model, bytearray()
+
+    def connection_made(self, transport):
+        self.transport = transport
+
+    def data_received(self, data):
+        self.held += data
+        if (head := self.held.find(b"\r\n\r\n")) < 0:
+            return
+        length = LENGTH.search(self.held, 0, head)
+        if len(self.held) < head + 4 + (int(length[1]) if length else 0):
+            return
+        body, self.held = bytes(self.held[head + 4 :]), bytearray()
+        delay, reply = self.model.reply(body)
+        if delay:
+            asyncio.get_running_loop().call_later(delay, self.send, reply)
+        else:
+            self.send(reply)
+
+    def send(self, reply):
+        if not self.transport.is_closing():
+            self.transport.write(reply)
+
+
+async def serve(model):
+    return await asyncio.get_running_loop().create_server(lambda: Connection(model), "127.0.0.1", 0, backlog=4096)
