@@ -69,7 +69,7 @@ def error(status, message, headers=None, **fields):
 
 
 class Request(dict):
-    """A request's JSON body, with its `headers` and `path`."""
+    """A request's JSON body, with its `headers`, `path` and `query`."""
 
     @property
     def prompt(self):
@@ -114,7 +114,7 @@ class ModelServer:
 
     async def _handle(self, http):
         body = Request(json.loads(await http.read() or "{}"))
-        body.headers, body.path = http.headers, http.path
+        body.headers, body.path, body.query = http.headers, http.path, dict(http.query)
         self.requests.append(body)
         if callable(self.reply):
             reply = self.reply(body)

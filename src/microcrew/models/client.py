@@ -31,9 +31,7 @@ RETRIES = {"transient": 6, "limited": 10}
 RETRIES_BEFORE_FALLBACK = 3
 # Seconds for which a run passes over a model that failed in this way, if another is listed after it.
 REST = {"transient": 30, "timeout": 30, "limited": 30, "spent": math.inf, "missing": math.inf, "denied": math.inf}
-ANSWER = (
-    "\nTool: none\n"  # in a reply that the text protocol guides by a grammar, what comes before is not for the user
-)
+ANSWER = "\nTool: none\n"  # where the answer begins, in a reply that the text protocol guides by a grammar
 _jitter = random.Random()  # not the shared generator, which the user may have seeded
 
 

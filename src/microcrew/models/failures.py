@@ -94,6 +94,9 @@ def classify(
     told = re.search(r"(?:try again|retry)(?: in| after|delay\W+) ?((?:[\d.]+ ?[a-z]*)+)", said)
     delay = seconds(f"{headers['retry-after-ms']}ms" if "retry-after-ms" in headers else headers.get("retry-after"))
     delay = seconds(told[1]) if delay is None and told else delay
+    sizes = re.search(r"limit (\d+),.{0,30}requested ~?(\d+)", said)
+    if kind == "limited" and sizes and int(sizes[2]) > int(sizes[1]):  # no wait would make room for it
+        kind = "overflow"
     if kind == "limited" and (delay or 0) > MAX_WAIT:
         kind = "spent"
     if kind == "spent" and "perday" in said:  # Gemini's delay is that of a minute's limit, whichever was reached

@@ -65,7 +65,7 @@ def _new_client(route: Route) -> Any:
             proxy=proxy,
         )
     sdk = importlib.import_module(route.provider.name)
-    limits = type(sdk.DEFAULT_CONNECTION_LIMITS)(max_connections=None, max_keepalive_connections=None)
+    limits = type(sdk.DEFAULT_CONNECTION_LIMITS)(max_connections=100_000)  # to two of the SDKs, None means 100
     hooks = {"response": [_pass_as_success]}
     http = sdk.DefaultAioHttpClient(
         limits=limits, verify=tls, proxy=proxy, trust_env=False, follow_redirects=False, event_hooks=hooks

@@ -1,0 +1,137 @@
+"""Choosing a model, and the environment."""
+
+import subprocess
+import sys
+
+import pytest
+
+from microcrew import LLM, ConfigError
+from microcrew.models.providers import ollama_url
+from tests.model_server import error
+
+
+@pytest.mark.parametrize(
+    ("llm", "key", "address", "suffix", "path"),
+    [
+        ("some/model", "GROQ_API_KEY", "GROQ_BASE_URL", "", "/openai/v1/chat/completions"),
+        ("groq:some/model", "GROQ_API_KEY", "GROQ_BASE_URL", "/openai/v1/", "/openai/v1/chat/completions"),
+        ("cerebras:some/model", "CEREBRAS_API_KEY", "CEREBRAS_BASE_URL", "/v1", "/v1/chat/completions"),
+        (
+            "gemini:some/model",
+            "GOOGLE_API_KEY",
+            "GEMINI_BASE_URL",
+            "/v1beta/openai/",
+            "/v1beta/openai/chat/completions",
+        ),
+        ("openai:some/model", "OPENAI_API_KEY", "OPENAI_BASE_URL", "/v1", "/v1/responses"),
+        ("anthropic:some/model", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "", "/v1/messages"),
+        ("ollama:some/model", "OLLAMA_API_KEY", "OLLAMA_HOST", "", "/api/chat"),
+    ],
+)
+def test_a_providers_variables_are_read_at_each_run(at, monkeypatch, llm, key, address, suffix, path):
+    service = at()
+    monkeypatch.setenv(address, service.server.root + suffix)
+    for value in ("first-key", "second-key"):
+        monkeypatch.setenv(key, f" {value}\n")
+        assert service.run(llm=llm).output == "ok"
+        request = service.requests[-1]
+        assert (request.path, request["model"]) == (path, "some/model")
+        assert request.headers["Authorization"] == f"Bearer {value}"
+
+
+def test_with_no_model_given_the_variable_comes_before_groqs_default(at, default_model, monkeypatch):
+    at().run(llm=None)
+    monkeypatch.setenv("MICROCREW_LLM", "groq:named")
+    at().run(llm=None)
+    assert [request["model"] for request in default_model.requests] == ["openai/gpt-oss-120b", "named"]
+
+
+def test_with_no_model_at_all_the_error_lists_the_ways(at, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xllamacpp", None)
+    with pytest.raises(ConfigError, match=r"llm=.*MICROCREW_LLM.*GROQ_API_KEY.*microcrew\[local\]"):
+        at().run(llm=None)
+
+
+@pytest.mark.parametrize(("extra", "package"), [("openai",) * 2, ("anthropic",) * 2, ("local", "xllamacpp")])
+def test_a_missing_extra_gives_the_install_command(at, monkeypatch, extra, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ConfigError, match=rf"microcrew\[{extra}\]"):
+        at().run(llm=extra)
+
+
+BARE = {
+    "llama3.2:1b": "ollama:llama3.2:1b",
+    "ollama/llama3": "ollama:llama3",
+    "ollama/llama3:8b": "ollama:llama3:8b",
+    "Gemini:flash": "gemini:flash",
+    "gpt-4o": "openai:gpt-4o",
+    "openai/gpt-4o": "openai:gpt-4o",
+    "claude-haiku-5-5": "anthropic:claude-haiku-5-5",
+    "models/small.gguf": "local:models/small.gguf",
+}
+
+
+@pytest.mark.parametrize("name", BARE)
+def test_a_bare_name_that_fails_is_given_its_prefix_with_a_key_or_without(at, request, name):
+    with pytest.raises(ConfigError, match=f'GROQ_API_KEY.*did you mean "{BARE[name]}"'):
+        at().run(llm=name)
+    request.getfixturevalue("default_model")
+    assert f'did you mean "{BARE[name]}"' in at().run(error(404, "No.", code="model_not_found"), llm=name).error
+
+
+@pytest.mark.parametrize("name", ["openai/gpt-oss-20b", "qwen/qwen3-32b", "groq:gpt-4o"])
+def test_groqs_own_names_get_no_such_hint(at, default_model, name):
+    assert "did you mean" not in at().run(error(404, "No."), llm=name).error
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"timeout": 0}, {"timeout": "5"}, {"max_tokens": 1.5}, {"temperature": float("nan")}, {"tool_protocol": "xml"}],
+)
+def test_a_wrong_setting_is_refused_by_name(settings):
+    with pytest.raises(ConfigError, match=next(iter(settings))):
+        LLM("model", **settings)
+
+
+@pytest.mark.parametrize(
+    ("llm", "cause"),
+    [
+        ({"model": "x"}, "not dict"),
+        ([], "llm= takes"),
+        ("ollama:", "names no model"),
+        (LLM("x", base_url="localhost:8000"), "base_url is no address"),
+        (LLM("x", base_url="http://localhost:port"), "base_url is no address"),
+        (LLM("x", api_key="two\nlines"), "line break"),
+    ],
+)
+def test_a_model_that_could_never_work_is_refused_before_the_run(at, llm, cause):
+    with pytest.raises(ConfigError, match=cause):
+        at().run(llm=llm)
+
+
+@pytest.mark.parametrize(
+    ("host", "url"),
+    [
+        ("box", "http://box:11434"),
+        ("box:80/ollama", "http://box:80/ollama"),
+        (":9000", "http://127.0.0.1:9000"),
+        ("0.0.0.0", "http://127.0.0.1:11434"),
+        ("[::1]", "http://[::1]:11434"),
+        ("::1", "http://[::1]:11434"),
+        ("http://box/", "http://box"),
+        ("ollama.com", "https://ollama.com"),
+    ],
+)
+def test_ollama_host_is_read_as_ollama_reads_it(host, url):
+    assert ollama_url(host) == url
+
+
+def test_a_plain_server_is_reached_without_loading_an_sdk(model_server):
+    script = f"""
+import sys
+from microcrew import LLM, Agent
+Agent("A", "You help.", "Do it.", llm=LLM("m", base_url={model_server.url!r})).run(verbose=False)
+print(sorted({{"groq", "httpx", "openai", "anthropic", "pydantic", "certifi"}} & sys.modules.keys()))
+"""
+    done = subprocess.run([sys.executable, "-W", "error", "-c", script], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("[]\n", "")
