@@ -11,7 +11,6 @@ from microcrew.records.errors import require
 
 VERSION = 1  # in the name of each converted file; raise it when `convert` writes something else
 SOURCES = ("config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors")
-QUANTISATION = "Q8_0"
 
 
 def check(config: dict[str, Any]) -> None:
@@ -25,11 +24,13 @@ def convert(sources: Mapping[str, Path], target: Path) -> None:
     gguf = require("gguf", "local")
     config, settings, tokenizer = (json.loads(sources[name].read_bytes()) for name in SOURCES[:3])
     writer = gguf.GGUFWriter(target, "llama")
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{QUANTISATION}"])
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, config)
     _add_tokenizer(writer, config, tokenizer)
-    writer.add_chat_template(settings["chat_template"])
+    # A zero-width space keeps an <|im_end|> in a message as text, where it would otherwise end the turn.
+    content = "message['content']"
+    writer.add_chat_template(settings["chat_template"].replace(content, f"({content} | replace('<|', '<\u200b|'))"))
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
@@ -37,7 +38,7 @@ def convert(sources: Mapping[str, Path], target: Path) -> None:
         if count := heads.get(name.split(".")[-2]):
             # llama.cpp rotates neighbouring rows of a head, where transformers pairs its two halves.
             weights = weights.reshape(count, 2, -1, weights.shape[1]).swapaxes(1, 2).reshape(weights.shape)
-        kind = gguf.GGMLQuantizationType["F32" if weights.ndim == 1 else QUANTISATION if ".layers." in name else "Q8_0"]
+        kind = gguf.GGMLQuantizationType["F32" if weights.ndim == 1 else "Q8_0"]
         writer.add_tensor(names.get_name(name, (".weight",)), gguf.quantize(weights, kind), raw_dtype=kind)
     try:
         writer.write_header_to_file()
@@ -64,7 +65,8 @@ def _add_tokenizer(writer: Any, config: dict[str, Any], tokenizer: dict[str, Any
     kinds = require("gguf", "local").TokenType
     vocabulary = tokenizer["model"]["vocab"]
     tokens = sorted(vocabulary, key=vocabulary.get)
-    special = {token["content"] for token in tokenizer["added_tokens"]}
+    # Others, such as <filename>, are left over from pre-training, and must stay text.
+    special = {token["content"] for token in tokenizer["added_tokens"] if token["content"].startswith("<|")}
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)

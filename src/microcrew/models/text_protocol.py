@@ -1,42 +1,142 @@
-"""Tools for models that have none: the schemas go into the prompt, and calls come back between tags."""
+"""Tools for models that have none: the tools go into the prompt, and calls come back in the reply's text.
+
+Any server is asked for `<tool_call>` tags. Our own llama.cpp can enforce a grammar, so there a small model is guided:
+it first says what it needs, and can then only name a real tool with valid arguments, or answer.
+"""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable
+import re
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
+from microcrew.models.grammar import grammar
+from microcrew.models.reading import tool_call
 from microcrew.records.calls import ModelCall
-from microcrew.records.messages import Message, Reply
+from microcrew.records.messages import Message, Reply, ToolCall, ToolSpec
 
 Send = Callable[[ModelCall, dict[str, Any]], Awaitable[Reply]]
 
+_TAG_RULES = """To call a tool, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>
+Its result comes back in <tool_response>. When the task is done, or no tool fits it, answer in plain text."""
 
-def as_text_protocol(call: ModelCall) -> ModelCall:
-    """The same request, with tools, calls and results written into plain messages."""
-    messages: list[Message] = []
-    for message in call.messages:
-        if message.role == "tool":
-            message = Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
-        elif message.tool_calls:
-            calls = (json.dumps({"name": c.name, "arguments": c.arguments}) for c in message.tool_calls)
-            message = Message("assistant", "\n".join(f"<tool_call>{text}</tool_call>" for text in calls))
-        if messages and messages[-1].role == message.role:
-            message = Message(message.role, f"{messages.pop().content}\n{message.content}")
-        messages.append(message)
-    if call.tools:
-        own = messages.pop(0).content if messages[0].role == "system" else ""
-        schemas = "\n".join(json.dumps(vars(tool)) for tool in call.tools)
-        rules = (
-            f"<tools>\n{schemas}\n</tools>\n"
-            'To call a tool, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>\n'
-            "Its result comes back in <tool_response>."
-        )
-        messages.insert(0, Message("system", f"{own}\n\n{rules}".strip()))
-    return replace(call, messages=tuple(messages), tools=())
+# Each turn here settles a choice that small models get wrong. It opens every guided prompt, so it is read only once.
+_LESSON = (
+    "Do each task, with its tools or without. Use a tool only if it does what the task asks. "
+    "Never guess an argument that another tool can give you.",
+    "Tools:\n- hotel_prices(town: string): Get hotel prices in a town.\n\nTask: Which river runs through Vienna?",
+    "Need: geography knowledge.\nTool: none\nThe Danube runs through Vienna.",
+    "Tools:\n- track_flight(code: string): Get the arrival time of a flight.\n"
+    "- find_flight(passenger: string): Find the flight that a passenger is on.\n\nTask: When does Li Wei land?",
+    'Need: the flight code, which is not given, then its arrival time.\nTool: find_flight {"passenger": "Li Wei"}',
+    "find_flight gave: KL605",
+    'Need: the arrival time of KL605.\nTool: track_flight {"code": "KL605"}',
+    "track_flight gave: 14:20",
+    "Need: nothing more.\nTool: none\nLi Wei lands at 14:20.",
+    "Tools:\n- tile_count(area: number, spare?: integer): Calculate how many tiles cover an area.\n"
+    "- room_area(room: string): Get the area of a room.\n\nTask: How many tiles cover 12 square metres?",
+    'Need: the number of tiles for the given area.\nTool: tile_count {"area": 12}',
+    "tile_count gave: 134",
+    "Need: nothing more.\nTool: none\nIt takes 134 tiles.",
+    "Tools:\n- play_song(song_id: integer): Play a song.\n- search_song(title: string): Get the id of a song.\n\n"
+    "Task: Suggest a name for a jazz band.",
+    "Need: creative writing.\nTool: none\nThe Blue Hours.",
+    "Task: Play Clair de Lune.",
+    'Need: the song id, which is not given, then playing it.\nTool: search_song {"title": "Clair de Lune"}',
+    "search_song gave: 88",
+    'Need: playing song 88.\nTool: play_song {"song_id": 88}',
+    "play_song gave: Done.",
+    "Need: nothing more.\nTool: none\nClair de Lune is playing.",
+)
 
 
 async def converse(call: ModelCall, send: Send, constrain: bool) -> Reply:
     """One turn of a conversation with tools. `constrain` says that the server is our own llama.cpp."""
-    return await send(as_text_protocol(call), {"stop": ["<tool_response>"]})
+    plain = as_text_protocol(call, constrain)
+    if not (constrain and call.tools):
+        return await send(plain, {"stop": ["<tool_response>"]})
+    reply = _read(await send(plain, {"grammar": grammar(call.tools)}))
+    if any((new.name, new.arguments) in _succeeded(call.messages) for new in reply.message.tool_calls):
+        # A small model repeats itself when it has nothing left to do, and a repeat might send an email twice.
+        answer = _read(await send(plain, {"grammar": grammar(())}))
+        return replace(answer, usage=reply.usage + answer.usage)
+    return reply
+
+
+def as_text_protocol(call: ModelCall, constrain: bool = False) -> ModelCall:
+    """The same request, with tools, calls and results written into plain messages."""
+    turns = _guided(call) if constrain and call.tools else _tagged(call)
+    # Many chat templates insist that the roles alternate.
+    merged = (Message(role, "\n\n".join(m.content for m in same)) for role, same in groupby(turns, lambda m: m.role))
+    return replace(call, messages=tuple(merged), tools=())
+
+
+def _tagged(call: ModelCall) -> Iterable[Message]:
+    yield from (message for message in call.messages if message.role == "system")
+    if call.tools:
+        schemas = "\n".join(_json(vars(tool)) for tool in call.tools)
+        yield Message("system", f"<tools>\n{schemas}\n</tools>\n{_TAG_RULES}")
+    for message in call.messages:
+        if message.role == "tool":
+            text = re.sub(r"<(?=\s*/?\s*tool_(?:response|call))", "&lt;", message.content, flags=re.IGNORECASE)
+            yield Message("user", f"<tool_response>\n{text}\n</tool_response>")
+        elif message.role != "system":
+            calls = (_json({"name": c.name, "arguments": c.arguments}) for c in message.tool_calls)
+            lines = [message.content, *(f"<tool_call>{text}</tool_call>" for text in calls)]
+            yield Message(message.role, "\n".join(filter(None, lines)))
+
+
+def _guided(call: ModelCall) -> Iterable[Message]:
+    for index, text in enumerate(_LESSON):
+        yield Message("user" if index % 2 else "assistant" if index else "system", text)
+    yield from (Message("user", message.content) for message in call.messages if message.role == "system")
+    yield Message("user", "\n".join(["Tools:", *map(_signature, call.tools)]))
+    for message in call.messages:
+        if message.role == "user":
+            yield Message("user", f"Task: {message.content}")
+        elif message.role == "tool":
+            yield Message("user", f"{message.name} gave: {message.content}")
+        elif message.role == "assistant":
+            calls = [f"Tool: {c.name} {_json(c.arguments)}" for c in message.tool_calls]
+            need = message.reasoning.partition("\n")[0] or ("a tool." if calls else "nothing more.")
+            yield Message("assistant", "\n".join([f"Need: {need}", *(calls or ["Tool: none", message.content])]))
+
+
+def _signature(tool: ToolSpec) -> str:
+    """A tool in about half the tokens of its JSON Schema, since reading the prompt is what takes the time."""
+    arguments, notes = [], []
+    for name, rule in tool.parameters.get("properties", {}).items():
+        rule = dict(rule) if isinstance(rule, dict) else {}
+        mark = "" if name in tool.parameters.get("required", ()) else "?"
+        arguments.append(f"{name}{mark}: {rule.pop('type', 'any')}")
+        if note := " ".join(filter(None, (rule.pop("description", ""), rule and _json(rule)))):
+            notes.append(f"  {name}: {note}")
+    return "\n".join([f"- {tool.name}({', '.join(arguments)}): {tool.description}", *notes])
+
+
+def _read(reply: Reply) -> Reply:
+    found = re.fullmatch(r"Need: ([^\n]*)\nTool: ([\w-]+)\s(.*)", reply.message.content, re.DOTALL)
+    if reply.slip or not found:
+        return reply
+    need, name, rest = found.groups()
+    content, calls = (rest, ()) if name == "none" else ("", (tool_call(name, rest),))
+    return replace(reply, message=Message("assistant", content, calls, reasoning=need))
+
+
+def _succeeded(messages: Iterable[Message]) -> list[tuple[str, dict[str, Any]]]:
+    """The calls that have worked since the user last spoke."""
+    made: dict[str, ToolCall] = {}
+    for message in messages:
+        if message.role == "user":
+            made.clear()
+        elif message.role == "tool" and message.content.startswith("Error:"):
+            made.pop(message.tool_call_id, None)
+        made |= {call.id: call for call in message.tool_calls}
+    return [(call.name, call.arguments) for call in made.values()]
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
