@@ -1,0 +1,119 @@
+"""`Remote`: a served crew, as a node or a tool."""
+
+from __future__ import annotations
+
+import contextvars
+import json
+import os
+import re
+from typing import Any
+
+from microcrew.engine import prompts
+from microcrew.engine.node import Node
+from microcrew.engine.scope import Scope, Upstream
+from microcrew.models import transport
+from microcrew.records.calls import Ask, ToolResult, ToolUse
+from microcrew.records.codec import as_text, clip, jsonable
+from microcrew.records.errors import ConfigError, NodeError, describe
+from microcrew.records.events import ToolStarted
+from microcrew.tools.tool import Tool
+
+HOPS_HEADER = "Microcrew-Hops"
+hops = contextvars.ContextVar("hops", default=0)  # how many calls between services led to this run
+_BODY = {"type": "object", "properties": {"body": {"type": "object"}}, "required": ["body"]}
+
+
+class Remote(Node):
+    """The crew that is served at `url`. It gets what an agent in its place would see, and its questions are ours.
+
+    `description` tells a model what it is for, as a tool. The attribute `timeout` limits each call, in seconds.
+    """
+
+    kind = "remote"
+    timeout: float | None = 900.0
+
+    def __init__(self, name: str, url: str, *, description: str = "", token: str | None = None) -> None:
+        if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", str(url)):
+            raise ConfigError(f"Give {name!r} a url such as http://127.0.0.1:8080, and any secret as token=.")
+        self.url, self.description, self._token = url.rstrip("/"), description, (token or "").strip()
+        super().__init__(name)
+
+    def _purpose(self) -> str:
+        return self.description or super()._purpose()
+
+    def _toolset(self) -> dict[str, Tool]:
+        return {"run": Tool("run", self._purpose(), _BODY, self._post, timeout=self.timeout)}
+
+    async def _execute(self, scope: Scope, upstream: Upstream) -> Any:
+        history = [{"role": turn.role, "content": turn.content} for turn in scope.setting.turns]
+        run = await self._call(scope, 1, {"inputs": jsonable(_inputs(scope, upstream)), "history": history})
+        calls = 1
+        while run["status"] == "paused":
+            question, calls = run["questions"][0], calls + 1
+            scope.slot.give()  # others may work while the person thinks
+            answer = await scope.perform(Ask(scope.path, question["text"], question["approval"]))
+            await scope.slot.take()
+            run = await self._call(scope, calls, {"run_id": run["run_id"], "answers": {question["id"]: answer}})
+        return run["output"]
+
+    async def _call(self, scope: Scope, number: int, body: dict[str, Any]) -> Any:
+        use = ToolUse(scope.path, "run", {"body": body}, f"call_{number}")
+        scope.emit(ToolStarted, use.id, use.name, use.arguments)
+        result: ToolResult = await scope.perform(use, self._toolset()["run"])
+        if result.failed:
+            scope.world.retract(scope.path)  # so that a resumed run calls again
+            raise NodeError(result.text.removeprefix("Error: "))
+        return json.loads(result.text)
+
+    async def _post(self, body: dict[str, Any]) -> Any:
+        import aiohttp
+
+        secure = self.url.startswith("https")
+        tls = transport._tls(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")) if secure else True
+        headers = {
+            HOPS_HEADER: str(hops.get() + 1),
+            **({"Authorization": f"Bearer {self._token}"} if self._token else {}),
+        }
+        try:
+            # A connection for each call: a kept one that the other side has closed would fail it for nothing.
+            async with (
+                aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(sock_connect=20)) as session,
+                session.post(f"{self.url}/runs?wait=1", json=body, ssl=tls, allow_redirects=False) as response,
+            ):
+                return self._read(response.status, await response.text(errors="replace"))
+        except aiohttp.ClientError as error:
+            cause = self._safe(describe(error))
+            raise NodeError(
+                f"{self.url} could not be reached ({cause}). Check that the crew is served there."
+            ) from None
+
+    def _read(self, status: int, text: str) -> Any:
+        try:
+            reply = json.loads(text)
+        except ValueError:
+            reply = None
+        match reply:
+            case {"status": "done" | "paused", "run_id": _, "output": _, "questions": _}:
+                return reply
+            case {"status": ending, "error": error}:
+                raise NodeError(f"the run at {self.url} ended as {ending}. {self._safe(error)}".strip())
+            case {"error": {"message": message}}:
+                raise NodeError(f"{self.url} answered {status}. {self._safe(message)}")
+        raise NodeError(f"{self.url} answered {status}, not as a served crew does ({self._safe(text)}). Check the url.")
+
+    def _safe(self, said: Any) -> str:
+        return clip(as_text(said).replace(self._token, "***") if self._token else as_text(said), 1000)
+
+
+def _inputs(scope: Scope, upstream: Upstream) -> dict[str, Any]:
+    """The run's inputs, with all that an agent would be shown as the `message`: labelled, if it is several things."""
+    setting = scope.setting
+    sections = [("user", setting.inputs["message"])] if "message" in setting.inputs else []
+    sections += [("item", setting.inputs["item"])] if setting.mapped and not scope.plan.after else []
+    # An output that only chose this node, by equalling a `When`'s value, says nothing to it.
+    routed = [n for n, (_, whens) in enumerate(scope.plan.after) if whens and not any(callable(w.test) for w in whens)]
+    sections += [part for n, output in enumerate(upstream) if output and n not in routed for part in output.sections]
+    sections += setting.earlier
+    if not sections:
+        return dict(setting.inputs)
+    return {**setting.inputs, "message": prompts.context(sections) if sections[1:] else as_text(sections[0][1])}

@@ -1,0 +1,17 @@
+from contextlib import ExitStack
+
+import pytest
+
+from microcrew.serve import create_app
+from tests.serve.serving import served
+
+
+@pytest.fixture
+def serve():
+    with ExitStack() as stack:
+        yield lambda crew, place=None, **options: stack.enter_context(served(create_app(crew, **options), place))
+
+
+@pytest.fixture(params=["in memory", "in a store"])
+def store(request, tmp_path):
+    return tmp_path / "runs.db" if request.param == "in a store" else None
