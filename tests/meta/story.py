@@ -7,7 +7,7 @@ MET = {"answer": "All done.", "met": True}
 
 
 def part(name, *tools, after=(), task="Do your part."):
-    return {"name": name, "role": "helper", "task": task, "tools": list(tools), "after": list(after)}
+    return {"name": name, "role": "helper", "task": task, "tools": list(tools), "depends_on": list(after)}
 
 
 def plan(*parts):

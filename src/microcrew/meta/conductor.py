@@ -14,7 +14,7 @@ from microcrew.engine.scheduler import run_node
 from microcrew.engine.scope import Output, Scope, Section, Setting, Stopped, Upstream
 from microcrew.engine.step import Step
 from microcrew.meta import prompts
-from microcrew.meta.maker import ACTIONS, Bench, Changes, present
+from microcrew.meta.maker import ACTIONS, Bench, Changes, actions, present
 from microcrew.meta.planning import Part, Verdict, as_spec, draft, plan_type
 from microcrew.meta.source import read_source
 from microcrew.records.calls import StepCall
@@ -73,7 +73,7 @@ class Conductor(Node):
         made = present(self.history)
         tools = {name: one.description for name, one in self.granted.items()} | {n: s.doc for n, s in made.items()}
         if self.meta.toolbox:
-            tools |= {name: ACTIONS[name][0] for name in list(ACTIONS)[: 3 if made else 1]}
+            tools |= {name: ACTIONS[name][0] for name in actions(made)}
         listed = "\n".join(f"{name}: {clip(text.partition(chr(10))[0], 150)}" for name, text in tools.items())
         task = (prompts.PLAN if number == 1 else prompts.PLAN_AGAIN).format(goal=goal)
         with Crew(f"planning {number}") as crew:

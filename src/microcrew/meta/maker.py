@@ -5,7 +5,7 @@ from __future__ import annotations
 import keyword
 import re
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Sized
 from typing import Any
 
 from microcrew.engine.node import Node
@@ -48,7 +48,7 @@ class Bench:
     def tools(self) -> list[Tool]:
         sources = self.sources.values()
         needed = [self.granted[name] for source in sources for name in source.outside if name in self.granted]
-        works = [self.make_tool, self.repair_tool, self.remove_tool][: 3 if sources else 1]
+        works = [getattr(self, name) for name in actions(sources)]
         return [*needed, *map(self.box._runner.as_tool, sources), *map(_Action, works)]
 
     async def make_tool(self, calls: Calls, name: str, purpose: str) -> str:
@@ -83,6 +83,10 @@ class Bench:
         if name not in self.sources:
             raise ToolError(f"{name!r} is not a made tool. These are: {', '.join(self.sources)}.")
         return self.sources[name]
+
+
+def actions(made: Sized) -> list[str]:
+    return list(ACTIONS) if made else ["make_tool"]
 
 
 def present(history: Sequence[Changes]) -> dict[str, Source]:

@@ -8,15 +8,15 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, Field, create_model
 
 from microcrew.meta import prompts
-from microcrew.spec import AgentSpec, CrewSpec, build_crew
+from microcrew.spec import CrewSpec, build_crew, parse_spec
 
 
 class Part(BaseModel):
     name: str = Field(min_length=1, max_length=40)
+    depends_on: list[str]
     role: str
     task: str = Field(min_length=1)
-    tools: list[str] = Field(max_length=0)
-    after: list[str]
+    tools: list[str]
 
 
 class Verdict(BaseModel):
@@ -26,7 +26,7 @@ class Verdict(BaseModel):
 
 def plan_type(tools: Sequence[str], max_agents: int) -> Any:
     """The planner's `output=`. It is flat and bounded, and the tools are an enum, which a grammar can enforce."""
-    named: Any = list[Literal[*tools]] if tools else list[str]  # type: ignore[valid-type,misc]
+    named: Any = list[Literal[*tools]] if tools else list[str]  # type: ignore[valid-type]
     part: Any = create_model("Part", __base__=Part, tools=(named, Field(max_length=len(tools))))
     parts = Annotated[list[part], Field(min_length=1, max_length=max_agents), AfterValidator(_buildable)]
     return create_model("Plan", agents=(parts, ...))
@@ -43,16 +43,15 @@ def as_spec(name: str, goal: str, parts: Sequence[Part]) -> CrewSpec:
 
     The tools are left to the caller, since a run and a saved file name them differently.
     """
-    agents: list[Any] = []
+    agents = []
     for part in parts:
-        task, after = prompts.TASK.format(goal=goal, task=part.task), list(part.after)
-        if not part.tools:
-            backstory = prompts.REASONER.format(role=part.role)
-            agents.append(AgentSpec(name=draft(part), backstory=backstory, task_description=task, after=after))
-            after = [*after, draft(part)]
-        backstory = (prompts.WORKER if part.tools else prompts.CHECKER).format(role=part.role)
-        agents.append(AgentSpec(name=part.name, backstory=backstory, task_description=task, after=after))
-    return CrewSpec(name=name, agents=agents)
+        stages = [(draft(part), prompts.REASONER), (part.name, prompts.CHECKER)]
+        task, after = prompts.TASK.format(goal=goal, task=part.task), part.depends_on
+        for own, backstory in [(part.name, prompts.WORKER)] if part.tools else stages:
+            role = backstory.format(role=part.role)
+            agents.append({"name": own, "backstory": role, "task_description": task, "after": after})
+            after = [*after, own]
+    return parse_spec({"name": name, "agents": agents})
 
 
 def draft(part: Part) -> str:

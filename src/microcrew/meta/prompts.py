@@ -7,16 +7,20 @@ from collections.abc import Mapping
 from microcrew.records.codec import clip
 from microcrew.tools.tool import Tool
 
-PLANNER = """You plan agents for a goal, as few as can do it. Each lists the tools that its task needs, if any, \
-and in `after` the agents whose results it needs. For example, with other tools:
-
-Goal: Name a green fruit.
-{{"agents": [{{"name": "Thinker", "role": "expert", "task": "Name a green fruit.", "tools": [], "after": []}}]}}
+PLANNER = """You plan agents for a goal, as few as can do it. Each lists the agents whose results it needs, and the \
+tools that it needs, if any. For example, with other tools:
 
 Goal: Look up the weather in Oslo and text it to Ann.
-{{"agents": [{{"name": "Finder", "role": "researcher", "task": "Look up the weather in Oslo.", \
-"tools": ["get_weather"], "after": []}}, {{"name": "Sender", "role": "assistant", "task": "Text the weather to Ann.", \
-"tools": ["send_text"], "after": ["Finder"]}}]}}
+{{"agents": [{{"name": "Finder", "depends_on": [], "role": "researcher", "task": "Look up the weather in Oslo.", \
+"tools": ["get_weather"]}}, {{"name": "Sender", "depends_on": ["Finder"], "role": "assistant", \
+"task": "Text the weather to Ann.", "tools": ["send_text"]}}]}}
+
+Goal: Name a green fruit.
+{{"agents": [{{"name": "Thinker", "depends_on": [], "role": "expert", "task": "Name a green fruit.", "tools": []}}]}}
+
+Goal: Open my calendar and tell me when the party is.
+{{"agents": [{{"name": "Reader", "depends_on": [], "role": "assistant", "task": "Find the party in the calendar.", \
+"tools": ["get_events"]}}]}}
 
 The tools are:
 {tools}"""
