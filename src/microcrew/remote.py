@@ -42,7 +42,7 @@ class Remote(Node):
         return self.description or super()._purpose()
 
     def _toolset(self) -> dict[str, Tool]:
-        return {"run": Tool("run", self._purpose(), _BODY, self._post, timeout=self.timeout)}
+        return {"http": Tool("http", self._purpose(), _BODY, self._post, timeout=self.timeout)}
 
     async def _execute(self, scope: Scope, upstream: Upstream) -> Any:
         history = [{"role": turn.role, "content": turn.content} for turn in scope.setting.turns]
@@ -57,9 +57,9 @@ class Remote(Node):
         return run["output"]
 
     async def _call(self, scope: Scope, number: int, body: dict[str, Any]) -> Any:
-        use = ToolUse(scope.path, "run", {"body": body}, f"call_{number}")
+        use = ToolUse(scope.path, "http", {"body": body}, f"call_{number}")
         scope.emit(ToolStarted, use.id, use.name, use.arguments)
-        result: ToolResult = await scope.perform(use, self._toolset()["run"])
+        result: ToolResult = await scope.perform(use, self._toolset()["http"])
         if result.failed:
             scope.world.retract(scope.path)  # so that a resumed run calls again
             raise NodeError(result.text.removeprefix("Error: "))

@@ -8,6 +8,7 @@ from microcrew.serve import service
 from microcrew.testing import ScriptedLLM, call
 from tests.model_server import ModelServer, Raw
 from tests.serve.serving import Gate, booking, crew_of, eventually, listening, recall, say
+from tests.temporal.cluster import dev_server, worker_thread
 
 
 def calling(url, token=None, **settings):
@@ -155,3 +156,16 @@ def test_a_certificate_is_verified(tmp_path, monkeypatch):
             calling(server.root).run("hi")
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
         assert calling(server.root).run("hi").output == "fine"
+
+
+@pytest.mark.slow
+def test_on_temporal_a_failed_call_is_made_again_and_questions_come_through(serve, program):
+    far, booked = booking()
+    far.llm = ScriptedLLM([ModelError("no credit")])
+    crew = calling(serve(far).url, on_question=lambda question: question.approval or "Oslo")
+    with dev_server(program("temporal")) as engine, worker_thread(crew, engine):
+        with pytest.raises(RunError, match="no credit"):
+            crew.run("book", run_id="trip", engine=engine)
+        far.llm = booking()[0].llm
+        assert crew.run(run_id="trip", engine=engine).output == "Booked Oslo"
+    assert booked == ["Oslo"]

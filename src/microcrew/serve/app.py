@@ -10,7 +10,7 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
-from pydantic import AfterValidator, BaseModel, Field, JsonValue, StrictBool
+from pydantic import BaseModel, BeforeValidator, Field, JsonValue, StrictBool, Tag
 from starlette.exceptions import HTTPException
 
 from microcrew.crew import Crew
@@ -27,7 +27,7 @@ from microcrew.serve.service import Order, Service
 
 SessionId = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
 RunId = Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}$")]
-Text = Annotated[str, AfterValidator(mend), Field(min_length=1)]
+Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda said: mend(said) if type(said) is str else said)]
 
 
 class Query(BaseModel):
@@ -56,7 +56,7 @@ class Answers(BaseModel, extra="forbid"):
 
 
 class NewRun(Answers):
-    inputs: dict[str, JsonValue] | str | None = None
+    inputs: Annotated[dict[str, JsonValue], Tag("object")] | str | None = None
     session_id: SessionId | None = None
     history: list[ChatMessage] = Field([], description="Earlier turns, in place of the session's.")
     run_id: RunId | None = Field(None, description="Names the run. One that the service holds is continued.")

@@ -83,4 +83,6 @@ class Job:
         if self.end and self.status == "failed":
             # The header keeps a client from running the crew, and its tools, twice more unasked.
             raise HTTPException(500, f"The run {self.run_id} failed. {self.end.error}", {"X-Should-Retry": "false"})
-        raise HTTPException(503, f"The run {self.run_id} was {self.status}. Send the message again.")
+        raise HTTPException(
+            503, f"The run {self.run_id} was {self.status}. Try again, or give its run_id to POST /runs."
+        )
