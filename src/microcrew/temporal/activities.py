@@ -7,6 +7,7 @@ import logging
 from collections.abc import Awaitable
 from dataclasses import replace
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from temporalio import activity
 from temporalio.client import Client
@@ -20,7 +21,7 @@ from microcrew.records.codec import clip
 from microcrew.records.errors import ConfigError, MicrocrewError, NodeError
 from microcrew.runtime.local import execute
 from microcrew.runtime.outcomes import dump_outcome
-from microcrew.temporal.connection import PATIENCE, persist
+from microcrew.temporal.connection import query
 from microcrew.temporal.definition import Definition
 from microcrew.temporal.wire import MAX_PAYLOAD, Outcome, Parcel, Start, size, within_limit
 
@@ -34,25 +35,21 @@ class Activities:
     def __init__(self, client: Client, definition: Definition, models: Models) -> None:
         self.client, self.definition, self.models = client, definition, models
         self._histories: dict[str, dict[str, str | None]] = {}
+        self._shelves: WeakValueDictionary[str, _Shelf] = WeakValueDictionary()
         self._reading = asyncio.Lock()
 
     @activity.defn
     async def perform(self, fingerprint: str, key: str, request: Parcel) -> Outcome:
         """A call that fails is an outcome too, so that Temporal repeats only the calls whose worker was lost."""
-        text = request.text
-        while len(text) < request.length:
-            text += await self.read(request, len(text))
+        text = await request.open(self.read)
         # On a loop of its own, so that async code which blocks does not stop the heartbeats.
         made = asyncio.run_coroutine_threadsafe(self._make(fingerprint, key, text), bridge._background())
         return await _beating(asyncio.wrap_future(made))
 
     @activity.defn
     async def read(self, parcel: Parcel, offset: int) -> str:
-        handle = self.client.get_workflow_handle(parcel.workflow_id, run_id=parcel.execution)
-        page: str = await _beating(
-            persist(lambda: handle.query("shelf", args=[parcel.number, offset], rpc_timeout=PATIENCE))
-        )
-        return page
+        shelf = self._shelves.setdefault(parcel.execution, _Shelf(self.client, (parcel.workflow_id, parcel.execution)))
+        return await _beating(shelf.read(parcel.number, offset))
 
     @activity.defn
     async def recall(self, run_id: str, execution: str, key: str) -> Outcome:
@@ -118,6 +115,27 @@ class Activities:
             if error.status != RPCStatusCode.NOT_FOUND:  # past the namespace's retention period
                 raise
         return found
+
+
+class _Shelf:
+    """A busy workflow takes one query at a time, so each asks for all the pages that this worker is waiting for."""
+
+    def __init__(self, client: Client, workflow: tuple[str, str]) -> None:
+        self.client, self.workflow, self.turn = client, workflow, asyncio.Lock()
+        self.pages: dict[tuple[int, int], str | None] = {}
+
+    async def read(self, number: int, offset: int) -> str:
+        self.pages[number, offset] = None
+        try:
+            async with self.turn:
+                while (page := self.pages.setdefault((number, offset))) is None:
+                    wanted = [place for place, page in self.pages.items() if page is None]
+                    self.pages.update(
+                        zip(wanted, await query(self.client, self.workflow, "shelf", *wanted), strict=False)
+                    )
+            return page
+        finally:
+            self.pages.pop((number, offset), None)
 
 
 def _bounded(error: Exception) -> Exception:

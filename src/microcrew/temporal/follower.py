@@ -19,7 +19,7 @@ from microcrew.records.errors import ConfigError
 from microcrew.records.events import Event, ModelFinished, RunFinished, Status, TextDelta
 from microcrew.records.messages import Usage
 from microcrew.runtime.local import LocalRuntime
-from microcrew.temporal.connection import PATIENCE, Handle, persist
+from microcrew.temporal.connection import PATIENCE, Handle, persist, query
 from microcrew.temporal.definition import Definition
 from microcrew.temporal.log import Reader
 from microcrew.temporal.wire import within_limit
@@ -93,11 +93,9 @@ class Follower:
         return None
 
     async def _read(self, handle: Handle) -> Any:
-        reader, pause = Reader(self.definition.values), POLL[0]
+        workflow, reader, pause = (handle.id, handle.run_id or ""), Reader(self.definition.values), POLL[0]
         while True:
-            page, waiting = await persist(
-                lambda: handle.query("log", args=reader.place, rpc_timeout=PATIENCE), self._warn
-            )
+            page, waiting = await query(self.client, workflow, "log", *reader.place, on_trouble=self._warn)
             self.heard, self.warned = time.time(), False
             for entry in reader.entries(page):
                 match entry:

@@ -42,21 +42,19 @@ class Post:
         self._waiting: dict[str, Question] = {}
         self._mail: dict[str, asyncio.Future[Any]] = {}
         workflow.set_query_handler("log", self._read_log)
-        workflow.set_query_handler("shelf", lambda number, offset: self.shelf[number][offset : offset + PAGE])
+        workflow.set_query_handler("shelf", self._read_shelf)
         workflow.set_signal_handler("mail", self._deliver)
         workflow.set_signal_handler("release", self.released.set)
 
     def shelve(self, text: str) -> Parcel:
+        number = next(self._numbers)  # for a short text too, so that every worker counts alike
         if size(text) <= INLINE:
             return Parcel(text)
-        self.shelf[number := next(self._numbers)] = text
-        return Parcel("", workflow.info().workflow_id, workflow.info().run_id, number, len(text))
+        self.shelf[number] = text
+        return Parcel("", workflow.info().workflow_id, workflow.info().run_id, number)
 
     async def receive(self, parcel: Parcel) -> str:
-        text = parcel.text
-        while len(text) < parcel.length:
-            text += await self.activity("read", str, (), parcel, len(text))
-        return text
+        return await parcel.open(lambda parcel, offset: self.activity("read", str, (), parcel, offset))
 
     async def activity(self, name: str, result_type: type[T], path: Path, *args: Any) -> T:
         async with self._pending:
@@ -128,6 +126,12 @@ class Post:
     def _deliver(self, name: str, content: Any) -> None:
         if not (mail := self._expect(name)).done():  # it may come before it is awaited
             mail.set_result(content)
+
+    def _read_shelf(self, *places: tuple[int, int]) -> list[str]:
+        """The page at each number and offset, for as many of them as fit in one answer."""
+        pages = [self.shelf.get(number, "")[offset : offset + PAGE] for number, offset in places]
+        totals = itertools.accumulate(map(len, pages))
+        return [page for page, total in zip(pages, totals, strict=True) if total <= PAGE]
 
     def _read_log(self, *place: int) -> tuple[str | None, str | None]:
         """A page of the log, and with the last so far, the questions that wait."""

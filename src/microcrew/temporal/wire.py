@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +15,7 @@ FORMAT = 1
 WORKFLOW = "microcrew"
 MAX_PAYLOAD = 2_000_000  # bytes; the server's limit is 2 MiB, with the envelope
 INLINE = 4_000  # bytes; anything longer stays out of its sender's history, and is read from it by queries
-PAGE = 500_000  # characters of one query's answer, which escaping may double
+PAGE = 250_000  # characters of one query's answer. Escaping may double them, and the SDK warns above 512 KB
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,12 @@ class Parcel:
     workflow_id: str = ""
     execution: str = ""
     number: int = 0
-    length: int = 0
+
+    async def open(self, read: Callable[[Parcel, int], Awaitable[str]]) -> str:
+        pages = [await read(self, 0)] if self.number else [self.text]
+        while self.number and len(pages[-1]) == PAGE:
+            pages.append(await read(self, len(pages) * PAGE))
+        return "".join(pages)
 
 
 @dataclass(frozen=True)
