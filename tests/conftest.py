@@ -9,7 +9,15 @@ pytest_plugins = ["tests.model_server"]
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 
-SETTINGS = ("MICROCREW_LLM", "MICROCREW_TOKEN", "OLLAMA_HOST", "NO_COLOR", "FORCE_COLOR")
+SETTINGS = (
+    "MICROCREW_LLM",
+    "MICROCREW_TOKEN",
+    "MICROCREW_SEARCH_URL",
+    "EMAIL_PASSWORD",
+    "OLLAMA_HOST",
+    "NO_COLOR",
+    "FORCE_COLOR",
+)
 
 
 @pytest.fixture(autouse=True)

@@ -200,7 +200,9 @@ class Agent(Node):
 
     async def _execute(self, scope: Scope, upstream: Upstream) -> Any:
         setting = scope.setting
-        sections = tuple(section for output in upstream if output for section in output.sections) + setting.earlier
+        sections = tuple(section for output in upstream if output for section in output.sections)
+        # Oldest first: a loop's upstream, its earlier rounds, then this round.
+        sections = setting.earlier + sections if scope.plan.after else sections + setting.earlier
         if not setting.mapped:
             setting.received[self] = sections
         if setting.mapped and not scope.plan.after and "item" not in self._mentions():

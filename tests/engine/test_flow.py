@@ -81,6 +81,7 @@ def test_a_loop_repeats_until_satisfied_and_everyone_after_sees_every_round():
     assert result["last"].output == result["review"].output == Verdict(good=True)
     assert (result["draft"].output, result["review"].rounds, result["review"].satisfied) == ("D2", 2, True)
     assert all(part in prompts(llm, "draft")[1] for part in ("BRIEF", "D1", '{"good": false}'))
+    assert prompts(llm, "judge")[1].index("D1") < prompts(llm, "judge")[1].index("D2")
     for label in ("draft, round 1", "judge, round 1", "draft, round 2", "judge, round 2"):
         assert f'from="{label}"' in prompts(llm, "publish")[0]
 

@@ -44,6 +44,14 @@ def test_a_stored_run_is_answered_by_another_crew_object(tmp_path):
     assert (done.status, paid, done["other"].reused) == ("done", [5], True)
 
 
+def test_a_rerun_that_pauses_makes_the_call_again_once_approved():
+    paid = []
+    first = payer(paid, on_question=lambda question: True).run()
+    paused = payer(paid).run(resume=first, rerun="payer")
+    payer(paid).run(resume=paused, answers={paused.questions[0].id: True})
+    assert paid == [5, 5]
+
+
 def test_an_approval_covers_exactly_the_arguments_shown():
     paid = []
     paused = payer(paid, 5).run()

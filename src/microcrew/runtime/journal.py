@@ -64,6 +64,7 @@ class Journal:
     def replay(self, key: str, call: Call, by: Any) -> Any:
         """The recorded outcome, or `MISSING`."""
         if self.rerun and any(part in self.rerun for part in call.path):
+            self._forget(key)  # or it would be replayed if this run stopped before making the call again
             return MISSING
         if self.stored and key in self.stored.outcomes:
             with suppress(ValueError):
@@ -84,9 +85,12 @@ class Journal:
 
     def retract(self, path: Path) -> None:
         for key in self._latest.pop(path, (False, []))[1]:
-            self.recorded.outcomes.pop(key, None)
-            if self.stored:
-                self.stored.erase(key)
+            self._forget(key)
+
+    def _forget(self, key: str) -> None:
+        self.recorded.outcomes.pop(key, None)
+        if self.stored:
+            self.stored.erase(key)
 
     def _keep(self, key: str, call: Call, outcome: Any) -> Any:
         self.recorded.outcomes[key] = outcome
