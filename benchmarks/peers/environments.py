@@ -48,17 +48,17 @@ class Contestant:
         return HOME / self.environment / "bin" / "python"
 
 
-def _peer(name, mark=""):
-    return Contestant(f"{name} {PINS[name][0].partition('==')[2]}{mark}", f"on_{name.replace('-', '_')}", name)
+def _peer(name):
+    return Contestant(f"{name} {PINS[name][0].partition('==')[2]}", f"on_{name.replace('-', '_')}", name)
 
 
 OURS = {
-    "floor": Contestant("floor: bare aiohttp †", "floor"),
+    "floor": Contestant("floor: bare aiohttp", "floor"),
     "microcrew": Contestant("microcrew", "on_microcrew"),
-    "floor-groq": Contestant("floor: groq post() †", "floor_groq"),
+    "floor-groq": Contestant("floor: groq post()", "floor_groq"),
     "microcrew-groq": Contestant("microcrew, Groq route", "on_microcrew_groq"),
 }
-PEERS = {name: _peer(name, "" if name in ("langgraph", "crewai") else " †") for name in PINS if name != "microcrew"}
+PEERS = {name: _peer(name) for name in PINS if name != "microcrew"}
 CONTESTANTS = OURS | PEERS
 
 

@@ -14,27 +14,37 @@ from server import Model, serve
 from workloads import WORKLOADS
 
 WORKER = Path(__file__).resolve().with_name("worker.py")
+START = 120  # seconds for imports and the warm-up, after which a process counts as stuck
 
 
 async def measure(contestant, name, size, seconds, profile):
     """The figures of one run. If it has none, `outcome` says why."""
     workload = WORKLOADS[name](size) if size else WORKLOADS[name]()
-    model = Model(workload)
+    if name == "limit":
+        from limited import Limited  # it needs the checkout installed here too, which a quick loop is spared
+
+        model = Limited(workload)
+    else:
+        model = Model(workload)
     server = await serve(model)
     url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-    command = [CONTESTANTS[contestant].python, WORKER, CONTESTANTS[contestant].module, name, url, str(size)]
+    command = [CONTESTANTS[contestant].python, WORKER, CONTESTANTS[contestant].module, name, url]
+    command += [str(size), str(seconds)]
     if profile:
         command.append(HOME / f"{contestant}-{name}.prof")
         print(f"Profile: {command[-1]}", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         began, cpu = time.perf_counter(), time.process_time()
-        status = await _run(command, Path(folder), seconds)
-        figures = {"process": time.perf_counter() - began, "server_cpu": time.process_time() - cpu}
+        status = await _run(command, Path(folder), seconds + START)
+        figures = {"process": time.perf_counter() - began, "server_cpu": time.process_time() - cpu} | model.notes()
         server.close()
-        if status is None:
-            return figures | {"outcome": f"over {seconds:g} s"}
-        if status:
-            return figures | {"outcome": "failed", "why": Path(folder, "log").read_text(errors="replace")[-2_000:]}
+        if status == -signal.SIGALRM:
+            return figures | {"outcome": f"over the {seconds} s limit"}
+        if status != 0:
+            log = Path(folder, "log").read_text(errors="replace")[-2_000:]
+            if figures.get("refusals") and "rate limit" in log.lower():
+                return figures | {"outcome": "gave up"}
+            return figures | {"outcome": "failed", "why": log or f"exit status {status}"}
         figures |= json.loads(Path(folder, "figures.json").read_text())
     if fault := model.fault(figures):
         figures |= {"outcome": "failed", "why": fault}
@@ -53,5 +63,5 @@ async def _run(command, folder, seconds):
         return None
     finally:
         if process.returncode is None:
-            process.send_signal(signal.SIGKILL)
+            process.kill()
             await process.wait()

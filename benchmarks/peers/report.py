@@ -65,8 +65,14 @@ def figures_table(results):
     return table(["", *columns], [line for line in lines if any(line[1:])])
 
 
+def times(ratio, target):
+    return f"{ratio:.{3 if abs(ratio - target) < 0.02 else 2}f}×"
+
+
 def at_most(ours, base, target):
-    return f"{ours / base:.2f}× (at most {target:g}×): {verdict(ours / base <= target)}" if measured(ours, base) else ""
+    if not measured(ours, base) or base <= 0:
+        return ""
+    return f"{times(ours / base, target)} (at most {target:g}×): {verdict(ours / base <= target)}"
 
 
 def against_peers(cells, target):
@@ -75,7 +81,7 @@ def against_peers(cells, target):
         return ""
     best = min(peers, key=peers.get)
     ratio = peers[best] / cells["microcrew"]
-    return f"{best}, {ratio:.2f}× (at least {target:g}×): {verdict(ratio >= target)}"
+    return f"{best}, {times(ratio, target)} (at least {target:g}×): {verdict(ratio >= target)}"
 
 
 def ratios_table(results):
@@ -84,7 +90,7 @@ def ratios_table(results):
         cells = column(results, row)
         floor = at_most(cells["microcrew"], cells["floor"], row.over_floor)
         groq = at_most(cells["microcrew-groq"], cells["floor-groq"], GROQ_TARGET)
-        lines.append([row.title.rpartition(",")[0], floor, against_peers(cells, row.under_peer), groq])
+        lines.append([row.title.rpartition(", ")[0], floor, against_peers(cells, row.under_peer), groq])
     head = ["", "microcrew ÷ bare aiohttp", "best peer ÷ microcrew", "Groq route ÷ its floor"]
     return table(head, [line for line in lines if any(line[1:])])
 
@@ -115,5 +121,23 @@ def growth_table(results):
     return table(["microcrew", "first", "second", "change"], lines)
 
 
+def limit_table(results):
+    lines = []
+    for name, (run, *_) in results.get("limit", {}).items():
+        finished = f"no: {run['outcome']}" if "outcome" in run else "yes"
+        cells = [""] * 4
+        if "refusals" in run:
+            least = "" if "outcome" in run else show(run["least"])
+            cells = [f"{run['answered']} of {run['asked']}", str(run["refusals"]), show(run["took"]), least]
+        lines.append([CONTESTANTS[name].label, finished, *cells])
+    return table(["", "finished", "agents answered", "refusals", "seconds", "least possible"], lines)
+
+
 def markdown(results):
-    return "\n\n".join(filter(None, (make(results) for make in (figures_table, ratios_table, growth_table))))
+    tables = {
+        "Beside the peers": figures_table(results),
+        "Against the targets": ratios_table(results),
+        "Under a token limit": limit_table(results),
+        "The store, and growth": growth_table(results),
+    }
+    return "\n\n".join(f"### {title}\n\n{text}" for title, text in tables.items() if text)

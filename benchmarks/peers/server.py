@@ -57,6 +57,10 @@ class Model:
             return delay, response(200, completion(call=("final_answer", {"answer": f"done-{name}"})), {})
         return delay, response(200, completion(f"done-{name}"), {})
 
+    def notes(self):
+        """Figures that only the server knows."""
+        return {}
+
     def fault(self, figures):
         """Why the run did not do exactly the work, if it did not."""
         runs, calls = self.workload.runs, self.workload.runs * self.workload.tool

@@ -1,4 +1,4 @@
-"""One measurement, in the contestant's own environment: worker.py CONTESTANT WORKLOAD URL SIZE [profile]
+"""One measurement, in the contestant's own environment: worker.py CONTESTANT WORKLOAD URL SIZE SECONDS [PROFILE]
 
 A contestant's module has `connect(url, workload)`, an async generator that makes the model client and yields
 `build(graph, tools)`. That returns an async function, which runs the graph and gives its last node's output.
@@ -8,6 +8,8 @@ import asyncio
 import gc
 import importlib
 import json
+import os
+import signal
 import sys
 import time
 from contextlib import asynccontextmanager
@@ -34,15 +36,16 @@ async def measure(build, graph, runs, tools):
     return figures | {"right": right, "tool_calls": len(tool_calls), "agents": len(graph) * runs}
 
 
-async def main(contestant, name, url, size, profile=False):
+async def main(contestant, name, url, size, seconds, profile=None):
     graph, runs, tool = WORKLOADS[name](int(size)) if int(size) else WORKLOADS[name]()
     tools = [add] if tool else []
     connect = importlib.import_module(f"contestants.{contestant}").connect
     async with asynccontextmanager(connect)(url, name) as build:
-        if name != "cold":
+        if name not in ("cold", "limit"):
             await build([node("warm")], tools)()
             tool_calls.clear()
             gc.collect()  # or one contestant pays for collecting its imports, by chance, and another does not
+        signal.alarm(int(seconds))  # which ends the process
         if profile:
             import cProfile
 
@@ -51,8 +54,10 @@ async def main(contestant, name, url, size, profile=False):
             profiler.dump_stats(profile)
         else:
             figures = await measure(build, graph, runs, tools)
-    with open("figures.json", "w") as file:
-        json.dump(figures, file)
+        with open("figures.json", "w") as file:
+            json.dump(figures, file)
+        if name != "cold":
+            os._exit(0)  # tidying up takes some peers a second, and is measured in the cold start alone
 
 
 if __name__ == "__main__":

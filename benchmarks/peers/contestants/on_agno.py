@@ -1,0 +1,20 @@
+"""Agno: `Agent.arun`, wired by hand."""
+
+from agno.agent import Agent
+from agno.models.openai import OpenAIChat
+from contestants import sdk
+from workloads import MODEL, SYSTEM, by_hand
+
+
+async def connect(url, workload):
+    def build(graph, tools):
+        agents = {node.name: Agent(model=model, system_message=SYSTEM, tools=tools, telemetry=False) for node in graph}
+
+        async def ask(node, prompt):
+            return (await agents[node.name].arun(prompt)).content
+
+        return by_hand(graph, ask)
+
+    async with sdk.client(url, workload) as client:
+        model = OpenAIChat(id=MODEL, async_client=client)
+        yield build
