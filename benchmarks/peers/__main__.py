@@ -58,6 +58,8 @@ def parse():
     if options.last and not LAST.exists():
         parser.error("There has been no whole run yet. Leave out --last.")
     options.parts, options.only = options.parts or PARTS, options.only or list(CONTESTANTS)
+    if not cells(options):
+        parser.error(f"Nothing to run: {', '.join(ALONE)} are for microcrew, and limit for {', '.join(LIMITED)}.")
     return options
 
 
@@ -91,7 +93,7 @@ def conditions(options, seconds):
     return (
         f"Measured on {time.strftime('%Y-%m-%d')}, on {machine} and Python {platform.python_version()}, {network}. "
         f"Medians of {options.repeats}. The run took {seconds / 60:.1f} minutes."
-    )
+    ) + (f" Every size is {options.size}, whatever a heading says." if options.size else "")
 
 
 def take_figures(options):
