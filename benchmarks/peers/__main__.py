@@ -58,6 +58,8 @@ def parse():
     if options.last and not LAST.exists():
         parser.error("There has been no whole run yet. Leave out --last.")
     options.parts, options.only = options.parts or PARTS, options.only or list(CONTESTANTS)
+    if "limit" in options.parts and not all(map(importlib.util.find_spec, ("microcrew", "pytest"))):
+        parser.error("The token bucket comes from the tests' server. Run: pip install -e . pytest")
     if not cells(options):
         parser.error(f"Nothing to run: {', '.join(ALONE)} are for microcrew, and limit for {', '.join(LIMITED)}.")
     return options
