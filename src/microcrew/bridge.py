@@ -18,25 +18,31 @@ from microcrew.records.errors import MicrocrewError
 
 T = TypeVar("T")
 Post = Callable[[Any], None]
+Job = Callable[[], None]
 
 GRACE = 0.8  # seconds that a cancelled run gets to wind up before the caller goes on
+SPARE_THREADS = 32
 
 inside_run = contextvars.ContextVar("inside_run", default=False)
-_loops: dict[int, asyncio.AbstractEventLoop] = {}  # by process, since a fork has no copy of the thread
+_loops: list[asyncio.AbstractEventLoop] = []  # the background loop, once it has started
 _starting = threading.Lock()
+_spare: list[queue.SimpleQueue[Job]] = []  # the inboxes of idle threads
+if hasattr(os, "register_at_fork"):  # a fork has no copy of any thread
+    os.register_at_fork(after_in_child=_loops.clear)
+    os.register_at_fork(after_in_child=_spare.clear)
 
 
 def _background() -> asyncio.AbstractEventLoop:
     with _starting:
-        if os.getpid() not in _loops:
-            loop = _loops[os.getpid()] = asyncio.new_event_loop()
-            threading.Thread(target=loop.run_forever, name="microcrew", daemon=True).start()
-        return _loops[os.getpid()]
+        if not _loops:
+            _loops.append(asyncio.new_event_loop())
+            threading.Thread(target=_loops[0].run_forever, name="microcrew", daemon=True).start()
+        return _loops[0]
 
 
 @atexit.register
 def _close_connections() -> None:
-    if loop := _loops.get(os.getpid()):
+    for loop in _loops:
         concurrent.futures.wait([asyncio.run_coroutine_threadsafe(loop.shutdown_asyncgens(), loop)], GRACE)
 
 
@@ -95,22 +101,44 @@ async def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if inspect.iscoroutinefunction(fn):
         with _contained():
             return await fn(*args, **kwargs)
-    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(settle, future, lambda: fn(*args, **kwargs)))
-    thread.daemon = True
-    thread.start()
-    value = await asyncio.wrap_future(future)
+    return await on_thread(_on_spare_thread, lambda: fn(*args, **kwargs))
+
+
+async def on_thread(send: Callable[[Job], None], fn: Callable[[], Any]) -> Any:
+    """The value of `fn()`, run in this context by whichever thread `send` gives the job to."""
+    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+    future = loop.create_future()
+
+    def job() -> None:
+        settle: Callable[[Any], None] = future.set_result
+        try:
+            with _contained():
+                outcome = None if future.cancelled() else context.run(fn)
+        except Exception as error:
+            settle, outcome = future.set_exception, error
+        with suppress(RuntimeError):  # the loop has closed since
+            loop.call_soon_threadsafe(lambda: future.done() or settle(outcome))
+
+    send(job)
+    value = await future
     return await value if inspect.isawaitable(value) else value
 
 
-def settle(future: concurrent.futures.Future[T], fn: Callable[[], T]) -> None:
-    """Give a future the value or the error of `fn()`, unless it was cancelled."""
-    if future.set_running_or_notify_cancel():
-        try:
-            with _contained():
-                future.set_result(fn())
-        except Exception as error:
-            future.set_exception(error)
+def _on_spare_thread(job: Job) -> None:
+    """Not a `ThreadPoolExecutor`: that makes a job wait for others, and the exit wait for a hung one."""
+    try:
+        inbox = _spare.pop()
+    except IndexError:
+        inbox = queue.SimpleQueue()
+        threading.Thread(target=_work, args=(inbox,), name="microcrew-call", daemon=True).start()
+    inbox.put(job)
+
+
+def _work(inbox: queue.SimpleQueue[Job]) -> None:
+    inbox.get()()
+    while len(_spare) < SPARE_THREADS:
+        _spare.append(inbox)
+        inbox.get()()
 
 
 class _contained:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import functools
 import inspect
 import logging
@@ -86,9 +85,7 @@ class Run:
 
         async def work(post: Callable[[Any], None]) -> None:
             async def ask(question: Question) -> Any:
-                answer: concurrent.futures.Future[Any] = concurrent.futures.Future()
-                post(lambda: bridge.settle(answer, lambda: (self.on_question or views.ask)(question)))
-                return await _awaited(await asyncio.wrap_future(answer))
+                return await bridge.on_thread(post, lambda: (self.on_question or views.ask)(question))
 
             end = await self._drive(post if tell or deltas else None, ask, deltas)
             if not (tell or deltas):
