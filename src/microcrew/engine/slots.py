@@ -52,9 +52,10 @@ class Slot:
     async def take(self) -> None:
         slots = self.slots
         if self.held:
-            return None
+            return
         if slots.free and not slots.serving and slots.burst < BURST:
-            return slots.grant(self)
+            slots.grant(self)
+            return
         turn = asyncio.get_running_loop().create_future()
         slots.arrivals += 1
         heapq.heappush(slots.queue, (-self.priority, slots.arrivals, turn, self))
