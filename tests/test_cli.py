@@ -240,7 +240,9 @@ def test_a_served_crew_takes_its_port_and_token_from_the_environment_and_yaml_ca
 
 
 def plan(*tools):
-    return json.dumps({"agents": [{"name": "Scribe", "role": "scribe", "task": "Save.", "tools": tools, "after": []}]})
+    return json.dumps(
+        {"agents": [{"name": "Scribe", "role": "scribe", "task": "Save.", "tools": tools, "depends_on": []}]}
+    )
 
 
 def verdict(met):

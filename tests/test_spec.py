@@ -101,7 +101,7 @@ def test_when_tests_the_router_among_several_sources(load):
 def test_a_router_is_told_what_each_choice_is_for(load):
     crew = load(ROUTED % "yes", {"Router": "b", "B": "1", "AfterB": "2", "End": "3"})
     assert crew.run()["A"].status == "skipped"
-    assert "Choose.\na: the first\nb: the second" in crew.llm.requests[0].prompt
+    assert crew.llm.requests[0].messages[0].content == "a: the first\nb: the second"
 
 
 def test_a_disabled_branch_leaves_the_router_and_takes_its_followers_along(load):

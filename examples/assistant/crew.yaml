@@ -1,7 +1,7 @@
 # A personal assistant: microcrew run examples/assistant/crew.yaml --chat --quiet
 # To switch an agent off, set its `enabled` to false. The router then stops offering it.
 name: assistant
-llm: local # or ollama:llama3.2; --llm overrides it
+llm: {model: local, temperature: 0} # or ollama:llama3.2; --llm overrides it
 
 agents:
   - name: Router
@@ -35,7 +35,7 @@ agents:
       - Web: {max_results: 3}
     max_rounds: 3
 
-  - name: Files
+  - name: File
     enabled: true
     after: Router
     when: file
@@ -57,7 +57,7 @@ agents:
       - ask_user
     max_rounds: 3
 
-  - name: Tasks
+  - name: Task
     enabled: true
     after: Router
     when: task

@@ -120,7 +120,8 @@ class _Builder:
                 raise SpecError(f"All that {spec.name!r} can choose is disabled. Enable one of them.", "choices")
             agent.output = Literal[*choices]
             if isinstance(spec.choices, dict):
-                agent.task_description += "".join(f"\n{choice}: {spec.choices[choice].strip()}" for choice in choices)
+                lines = [f"{choice}: {spec.choices[choice].strip()}" for choice in choices]
+                agent.backstory = "\n".join([agent.backstory.rstrip(), *lines]).lstrip()  # where a server caches it
         return agent
 
     def test(self, value: str, source: Node | None) -> Callable[[Any], Any]:
