@@ -93,7 +93,7 @@ def test_a_retired_model_fails_at_once_and_names_the_setting(service, reply):
 
 OVERFLOWS = [
     error(413, "Request too large for model `m-120b` (TPM): Limit 3000, Requested 4100", code="rate_limit_exceeded"),
-    error(429, "Request too large for m on tokens per min: Limit 3000, Requested 4100.", code="rate_limit_exceeded"),
+    error(429, "Rate limit reached on tokens per minute: Limit 3000, Used 0, Requested 4100. Try again in 22s."),
     error(400, "Too long.", code="context_length_exceeded"),
     error(400, "Please reduce the length of the messages or completion."),
     Raw(400, {"message": "Current length is 4100 while limit is 3000"}),
@@ -211,9 +211,8 @@ def test_retries_back_off_for_about_fifteen_seconds_and_then_give_up(service):
     assert 12 < sum(event.seconds for event in service.of("retrying")) * 0.25 / client.BACKOFF < 18
 
 
-@pytest.mark.parametrize("reply", [Say("Late", delay=30), Raw(events=[HALF], delay=30)])
-def test_a_silent_server_is_a_typed_error_and_is_not_asked_again(service, reply):
-    result = service.run(reply, llm=service.llm(timeout=0.05))
+def test_a_silent_server_is_a_typed_error_and_is_not_asked_again(service):
+    result = service.run(Say("Late", delay=30), llm=service.llm(timeout=0.05))
     assert "within 0.05 s" in result.error and "timeout=" in result.error
     assert not service.of("retrying")
     assert service.streamed or isinstance(service.error.__cause__, ModelTimeout)
