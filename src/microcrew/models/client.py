@@ -114,7 +114,8 @@ class Models:
                 notify(Retrying, route.name, reason, delay)
                 await asyncio.sleep(delay)
         tries = f" ({count} tries)" if failure.kind in RETRIES else ""
-        message = f"{route.name} {reason}{tries}. {_advice(failure, route, self._cuts[route].apply(call))}{route.hint}"
+        advice = _advice(failure, route, self._cuts[route].apply(call), has_spare)
+        message = f"{route.name} {reason}{tries}. {advice}".rstrip() + route.hint
         if rest := REST.get(failure.kind):
             rest = max(failure.delay, 60) if failure.kind == "spent" and failure.delay else rest
             self._resting[id(route.account)] = (time.monotonic() + rest, failure.kind, message)
@@ -160,8 +161,9 @@ def _salvaged(failure: Failure, call: ModelCall) -> Reply:
     return Reply(Message("assistant"), slip=f"Your reply could not be used: {failure.words.rstrip('.')}. {advice}")
 
 
-def _advice(failure: Failure, route: Route, call: ModelCall) -> str:
-    provider, later = route.provider, "Resume the run later, or list a fallback: llm=[first, second]."
+def _advice(failure: Failure, route: Route, call: ModelCall, has_spare: bool) -> str:
+    provider = route.provider
+    later = "" if has_spare else "Resume the run later, or list a fallback: llm=[first, second]."
     match failure.kind:
         case "spent" if failure.delay:
             moment = time.strftime("%H:%M %Z", time.localtime(time.time() + min(failure.delay, 1e8)))
