@@ -2,7 +2,7 @@
 
     python benchmarks/meta_goals.py [--llm local] [NUMBER ...]
 
-Each goal gets a new folder, a search engine on loopback, at most two plans, and a person who has nothing to add.
+Each goal gets a new folder, a search engine on loopback, one plan, 15 requests, and nobody to ask.
 """
 
 import argparse
@@ -40,8 +40,8 @@ def attempt(llm: str, goal: str, file: str | None, pattern: str, verbose: bool) 
         for name, text in FILES.items():
             Path(folder, name).write_text(text)
         web = Web(search_url=site.search_url)  # only the search, since a model may invent any address to fetch
-        meta = MetaAgent([web.web_search, Files(folder)], llm, max_plans=2, budget=Budget(seconds=150), verbose=verbose)
-        meta.on_question = lambda question: "I have nothing to add."
+        tools, budget = [web.web_search, Files(folder)], Budget(requests=15)
+        meta = MetaAgent(tools, llm, ask=False, max_plans=1, budget=budget, verbose=verbose)
         try:
             result = meta.run(goal)
         except RunError as error:

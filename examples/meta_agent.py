@@ -17,7 +17,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
 
     toolbox = Toolbox(arguments.folder / "tools")
-    meta = MetaAgent(Files(arguments.folder / "files"), arguments.llm, toolbox=toolbox, max_plans=2)
+    meta = MetaAgent(Files(arguments.folder / "files"), arguments.llm, toolbox=toolbox, ask=False, max_plans=2)
     result = meta.run(arguments.goal)
 
     print(f"\n{result}\n")

@@ -1,5 +1,7 @@
 import asyncio
+import runpy
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -42,7 +44,7 @@ def test_it_works_without_the_extras(monkeypatch):
         monkeypatch.setitem(sys.modules, module, None)
     llm = ScriptedLLM([plan(part("W")), "4", "4", MET])
     assert MetaAgent(llm=llm, verbose=False).run("Add.").output == "All done."
-    assert "web_search" not in llm.requests[0].prompt and "make_tool" not in llm.requests[0].prompt
+    assert "web_search" not in llm.requests[0].prompt and "make_tool" not in llm.requests[0].messages[-1].content
 
 
 def test_a_task_without_tools_is_reasoned_checked_and_may_ask_the_user():
@@ -159,3 +161,13 @@ def test_a_saved_plan_names_a_modules_function_and_flags_a_tool_that_it_cannot_n
     file.write_text(file.read_text().replace("  - careful\n", ""))
     first, second = Crew.from_yaml(file).agents[0].tools
     assert first.fn is boil and (second.name, second.fn.__self__.max_results) == ("fetch_page", 2)
+
+
+def test_the_example_leaves_its_tool_its_plan_and_its_report(tmp_path, monkeypatch):
+    script = {"Planner": plan(part("W", "make_tool")), "Toolmaker": code("square", "return n * n"), "Judge": MET}
+    llm = ScriptedLLM({**script, "W": [call("make_tool", name="square", purpose="Square."), "ok"]})
+    monkeypatch.setattr("microcrew.meta.MetaAgent", lambda tools, _, **settings: MetaAgent(tools, llm, **settings))
+    monkeypatch.setattr(sys, "argv", ["meta_agent.py", "--folder", str(tmp_path)])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "meta_agent.py"), run_name="__main__")
+    assert "square" in (tmp_path / "run.html").read_text("utf-8")
+    assert Crew.from_yaml(tmp_path / "plan.yaml").agents[0].tools[0].run(n=3) == 9

@@ -48,9 +48,10 @@ class Conductor(Node):
         await self._open_toolbox(scope)
         scope.slot.give()  # it only waits from here on
         scope = replace(scope, setting=Setting({}))  # with no inputs, a `{name}` in anyone's text stays text
+        taught = replace(scope, setting=Setting({}, prompts.PLAN_EXAMPLES))
         attempts: list[Section] = []
         for number in range(1, self.meta.max_plans + 1):
-            parts = (await self._run(scope, self._planner(goal, number), attempts)).agents
+            parts = (await self._run(taught, self._planner(goal, number), attempts)).agents
             spec = as_spec(f"plan {number}", goal, parts)
             reports, whole = await self._carry_out(scope, crew := self._crew(spec, parts), parts)
             with Crew(f"review {number}") as review:
@@ -75,10 +76,10 @@ class Conductor(Node):
         if self.meta.toolbox:
             tools |= {name: ACTIONS[name][0] for name in actions(made)}
         listed = "\n".join(f"{name}: {clip(text.partition(chr(10))[0], 150)}" for name, text in tools.items())
-        task = (prompts.PLAN if number == 1 else prompts.PLAN_AGAIN).format(goal=goal)
+        task = (prompts.PLAN if number == 1 else prompts.PLAN_AGAIN).format(tools=listed or "none", goal=goal)
         with Crew(f"planning {number}") as crew:
             output = plan_type(list(tools), self.meta.max_agents)
-            Agent("Planner", prompts.PLANNER.format(tools=listed or "none"), task, output=output)
+            Agent("Planner", prompts.PLANNER, task, output=output)
         return crew
 
     def _crew(self, spec: CrewSpec, parts: list[Part]) -> Crew:

@@ -4,28 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from microcrew.records.codec import clip
+from microcrew.records.codec import as_text, clip
+from microcrew.records.messages import Message
 from microcrew.tools.tool import Tool
 
-PLANNER = """You plan agents for a goal, as few as can do it. Each lists the agents whose results it needs, and the \
-tools that it needs, if any. For example, with other tools:
+PLANNER = (
+    "You plan as few agents as can meet a goal. Each lists the earlier agents whose results it needs, "
+    "and the tools that it needs, if any."
+)
+PLAN = "Tools:\n{tools}\n\nGoal: {goal}"
+PLAN_AGAIN = f"The plans above did not meet the goal. Write a better plan for all of it.\n\n{PLAN}"
 
-Goal: Look up the weather in Oslo and text it to Ann.
-{{"agents": [{{"name": "Finder", "depends_on": [], "role": "researcher", "task": "Look up the weather in Oslo.", \
-"tools": ["get_weather"]}}, {{"name": "Sender", "depends_on": ["Finder"], "role": "assistant", \
-"task": "Text the weather to Ann.", "tools": ["send_text"]}}]}}
 
-Goal: Name a green fruit.
-{{"agents": [{{"name": "Thinker", "depends_on": [], "role": "expert", "task": "Name a green fruit.", "tools": []}}]}}
+def _example(tools: str, goal: str, *parts: tuple[object, ...]) -> tuple[Message, Message]:
+    agents = [dict(zip(("name", "depends_on", "role", "task", "tools"), part, strict=True)) for part in parts]
+    return Message("user", PLAN.format(tools=tools, goal=goal)), Message("assistant", as_text({"agents": agents}))
 
-Goal: Open my calendar and tell me when the party is.
-{{"agents": [{{"name": "Reader", "depends_on": [], "role": "assistant", "task": "Find the party in the calendar.", \
-"tools": ["get_events"]}}]}}
 
-The tools are:
-{tools}"""
-PLAN = "Goal: {goal}"
-PLAN_AGAIN = "The plans above did not meet the goal. Write a better plan for all of it.\n\nGoal: {goal}"
+# Shown as earlier turns, since a small model copies examples that stand in its instructions.
+PLAN_EXAMPLES = (
+    *_example(
+        "get_weather\nsend_text",
+        "Look up the weather in Oslo and text it to me.",
+        ("Finder", [], "researcher", "Look up the weather in Oslo.", ["get_weather"]),
+        ("Sender", ["Finder"], "assistant", "Text the weather.", ["send_text"]),
+    ),
+    *_example("get_weather\nsend_text", "Name a fruit.", ("Thinker", [], "expert", "Name a fruit.", [])),
+    *_example(
+        "play_song\nmake_tool",
+        "Work out the 90th Fibonacci number.",
+        ("Coder", [], "programmer", "Make a tool for Fibonacci numbers, and call it with 90.", ["make_tool"]),
+    ),
+)
 
 WORKER = "Your role: {role}. Use your tools. If you can't do the task, say so."
 REASONER = "Your role: {role}. Think step by step, then give your answer."
