@@ -219,6 +219,7 @@ def test_history_grows_with_a_conversation_and_not_with_its_square(on_temporal, 
     assert sum(event.ByteSize() for event in histories(engine, run_id)[0]) < 1.5 * conversation
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small_chunks")
 def test_a_large_map_runs_in_child_workflows_and_may_give_more_than_a_payload(on_temporal, run_id):
     with Crew(max_concurrency=1) as crew, Map(over="letters"):
@@ -314,3 +315,16 @@ def test_a_worker_that_could_do_nothing_does_not_start(temporal):
         work(one_agent(), temporal, slots=0)
     with pytest.raises(ConfigError, match="GROQ_API_KEY"):
         work(one_agent(llm="groq:any"), temporal)
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"), [("microcrew", "format 2, newer than 1"), ("billing", "no run of a crew")]
+)
+def test_a_workflow_that_is_newer_or_not_ours_is_left_alone(temporal, run_id, kind, message):
+    async def start():
+        await (await connect(temporal)).start_workflow(kind, {"format": 2}, id=run_id, task_queue="nobody")
+
+    asyncio.run(start())
+    with pytest.raises(ConfigError, match=message):
+        one_agent().run(run_id=run_id, engine=temporal)
+    assert status(temporal, run_id) == "RUNNING"

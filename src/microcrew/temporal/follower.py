@@ -133,7 +133,7 @@ class Follower:
         if not self.warned and time.time() - self.heard > 5:
             self.warned = True
             logging.getLogger("microcrew").warning(
-                "The run %s waits for a worker on the task queue %r (%s). Start one with `microcrew worker`.",
+                "The run %s waits for a worker of this crew on the task queue %r (%s). Run `microcrew worker`.",
                 *(self.runtime.run_id, self.queue, error),
             )
 
