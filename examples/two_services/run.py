@@ -28,7 +28,8 @@ def start(stack: ExitStack, name: str, port: int, llm: str | None) -> subprocess
     if is_open(port):
         sys.exit(f"Port {port} is taken. Choose others with --ports.")
     command = [sys.executable, "-m", "microcrew", "serve", f"{Path(__file__).with_name(name)}:crew", f"--port={port}"]
-    child = stack.enter_context(subprocess.Popen([*command, f"--llm={llm}"] if llm else command))
+    child = subprocess.Popen([*command, f"--llm={llm}"] if llm else command)
+    stack.callback(child.wait)
     stack.callback(child.terminate)
     while not is_open(port):
         if child.poll() is not None:
