@@ -5,20 +5,21 @@ llm: {model: local, temperature: 0} # or ollama:llama3.2; --llm overrides it
 
 agents:
   - name: Router
-    backstory: You sort the user's messages.
-    task_description: "Which kind of request is this?"
+    backstory: |-
+      You pick the app that can do a request. The apps:
+    task_description: "Request: {message}\nWhich app is needed?"
     choices:
-      chat: small talk, advice, or facts about the user
-      search: news or facts to look up on the web
-      file: read, write or list files
-      data: figures from a CSV file, or a summary of a long text
-      task: the to-do list and reminders
-      email: read, find or send email
+      smalltalk: greetings, jokes, facts about the user
+      web: look up facts and news
+      files: read, write or list files
+      analysis: calculate from a CSV, or summarise
+      todo: tasks and reminders
+      email: read or send mail
 
   - name: Chat
     enabled: true
     after: Router
-    when: chat
+    when: smalltalk
     backstory: You are a friendly assistant with a memory. Answer briefly.
     task_description: "{message}"
     tools:
@@ -28,7 +29,7 @@ agents:
   - name: Search
     enabled: true
     after: Router
-    when: search
+    when: web
     backstory: You search the web, and answer briefly from what you find.
     task_description: "{message}"
     tools:
@@ -38,7 +39,7 @@ agents:
   - name: File
     enabled: true
     after: Router
-    when: file
+    when: files
     backstory: You keep the user's files. If a detail is missing, ask the user.
     task_description: "{message}"
     tools:
@@ -49,7 +50,7 @@ agents:
   - name: Data
     enabled: true
     after: Router
-    when: data
+    when: analysis
     backstory: You analyse the user's files. If a detail is missing, ask the user.
     task_description: "{message}"
     tools:
@@ -60,7 +61,7 @@ agents:
   - name: Task
     enabled: true
     after: Router
-    when: task
+    when: todo
     backstory: You keep the user's to-do list. If a detail is missing, ask the user.
     task_description: "{message}"
     tools:

@@ -19,15 +19,20 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "assistant"
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    """A copy of the example, whose searches go to a local server."""
+    """A copy of the example, whose searches go to a local server, and which fetches no page."""
+    copy = shutil.copytree(EXAMPLE, tmp_path / "assistant", ignore=shutil.ignore_patterns("*.db*", ".env"))
+    file = copy / "crew.yaml"
+    file.write_text(file.read_text().replace("Web: {", "Web: {only: web_search, "))
     with search_server() as site:
         monkeypatch.setenv("MICROCREW_SEARCH_URL", site.search_url)
-        yield shutil.copytree(EXAMPLE, tmp_path / "assistant", ignore=shutil.ignore_patterns("*.db*", ".env"))
+        yield copy
 
 
-def scripted(folder, *replies):
-    crew = Crew.from_yaml(folder / "crew.yaml")
-    crew.llm, crew.verbose = ScriptedLLM([*replies, lambda request: request.messages[-1].content]), False
+def scripted(folder, name, *replies):
+    """The router picks the agent of this name, which ends by repeating its last tool result."""
+    crew, data = Crew.from_yaml(folder / "crew.yaml"), yaml.safe_load((folder / "crew.yaml").read_text())
+    (choice,) = [agent["when"] for agent in data["agents"] if agent["name"].lower() == name]
+    crew.llm, crew.verbose = ScriptedLLM([choice, *replies, lambda request: request.messages[-1].content]), False
     return crew
 
 
@@ -78,7 +83,7 @@ def test_email_is_not_on_offer_until_it_is_switched_on(folder, program, monkeypa
 def test_the_score_counts_right_choices_on_messages_that_tuning_never_saw(default_model):
     assert sorted(Counter(row["label"] for row in rows("messages.csv")).values()) == [5] * 6
     assert not {row["message"] for row in rows("messages.csv")} & {row["message"] for row in rows("tuning.csv")}
-    default_model.reply = lambda request: "email"
+    default_model.reply = lambda request: yaml.safe_load((EXAMPLE / "crew.yaml").read_text())["agents"][-1]["when"]
     command = [sys.executable, EXAMPLE / "score_router.py", "--llm", "groq:any"]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.endswith("\n5 of 30 right\n")
 
@@ -90,7 +95,12 @@ def test_what_it_remembers_outlives_the_crew(folder):
 
 
 @pytest.mark.model
-def test_on_the_embedded_model_a_reminder_lands_on_the_list(folder):
+def test_on_the_embedded_model_the_task_agent_adds_a_task(folder):
+    """The other agents are off: how well the router picks is score_router.py's to measure."""
+    data = yaml.safe_load((folder / "crew.yaml").read_text())
+    for agent in data["agents"][1:]:
+        agent["enabled"] = agent["name"] == "Task"
+    (folder / "crew.yaml").write_text(yaml.safe_dump(data, sort_keys=False))
     command = [sys.executable, "-m", "microcrew", "run", folder / "crew.yaml", "Add a task: water the plants."]
     subprocess.run(command, input=b"", check=True)
     assert "water the plants" in Tasks(folder / "tasks.db").list_tasks().lower()
