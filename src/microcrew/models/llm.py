@@ -6,7 +6,7 @@ import importlib.util
 import math
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from microcrew.models.providers import COMPATIBLE, GROQ, PROVIDERS, Provider
 from microcrew.records.errors import ConfigError
@@ -75,7 +75,7 @@ def choose(llm: LLMLike) -> list[LLM]:
     return [LLM(one) if isinstance(one, str) else one for one in listed(default_model() if llm is None else llm)]
 
 
-def listed(llm: object) -> list[str | LLM]:
+def listed(llm: Any) -> list[str | LLM]:
     given = list(llm) if isinstance(llm, list | tuple) else [llm]
     if not given or not all(isinstance(one, str | LLM) for one in given):
         raise ConfigError(f"llm= takes a model's name, an LLM, or a list of them, not {type(llm).__name__}.")
