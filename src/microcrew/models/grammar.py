@@ -11,9 +11,10 @@ from typing import Any
 
 from microcrew.records.messages import ToolSpec
 
+# Strings have no \u escapes, which a small model gets wrong; it writes the letters themselves.
 _JSON = r"""
 value ::= string | number | boolean | null | array | object
-string ::= "\"" ([^"\\] | "\\" (["\\/bfnrt] | "u" [0-9a-fA-F]{4}))* "\""
+string ::= "\"" ([^"\\] | "\\" ["\\nrt])* "\""
 integer ::= "-"? ("0" | [1-9] [0-9]{0,30})
 number ::= integer ("." [0-9]{1,20})? ([eE] [-+]? [0-9]{1,3})?
 boolean ::= "true" | "false"

@@ -50,7 +50,14 @@ _LESSON = (
     'Need: playing song 88.\nTool: play_song {"song_id": 88}',
     "play_song gave: Done.",
     "Need: nothing more.\nTool: none\nClair de Lune is playing.",
+    "Tools:\n- print_card(words: string, copies: integer): Print a card.\n\n"
+    'Text from "Chef": "Crème brûlée,\\nor a café noir.\\nBon appétit!"\n\nTask: Print the menu on 2 cards.',
+    'Need: printing the given text.\nTool: print_card {"words": "Crème brûlée,\\nor a café noir.\\nBon appétit!", '
+    '"copies": 2}',
+    "print_card gave: Printed.",
+    "Need: nothing more.\nTool: none\nThe cards are printed.",
 )
+_CONTEXT = re.compile(r'<(context\d*)( from=".*")?>\n((?s:.*?))\n</\1>\n+')
 
 
 async def converse(call: ModelCall, send: Send, constrain: bool) -> Reply:
@@ -96,13 +103,22 @@ def _guided(call: ModelCall) -> Iterable[Message]:
     yield Message("user", "\n".join(["Tools:", *map(_signature, call.tools)]))
     for message in call.messages:
         if message.role == "user":
-            yield Message("user", f"Task: {message.content}")
+            yield Message("user", _task(message.content))
         elif message.role == "tool":
             yield Message("user", f"{message.name} gave: {message.content}")
         elif message.role == "assistant":
             calls = [f"Tool: {c.name} {_json(c.arguments)}" for c in message.tool_calls]
             need = message.reasoning.partition("\n")[0] or ("a tool." if calls else "nothing more.")
             yield Message("assistant", "\n".join([f"Need: {need}", *(calls or ["Tool: none", message.content])]))
+
+
+def _task(text: str) -> str:
+    """Context as JSON strings, which the model can copy into an argument token for token; then the task."""
+    lines, position = [], 0
+    while block := _CONTEXT.match(text, position):
+        lines.append(f"Text{(block[2] or '').replace('=', ' ', 1)}: {_json(block[3])}")
+        position = block.end()
+    return "\n\n".join([*lines, f"Task: {text[position:]}"])
 
 
 def _signature(tool: ToolSpec) -> str:
