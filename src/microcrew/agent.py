@@ -191,12 +191,6 @@ class Agent(Node):
                 raise GraphError(f"{self.name!r} has {text}={getattr(self, text)!r}. Give it text.")
         if not (isinstance(self.max_rounds, int) and self.max_rounds >= 1):
             raise GraphError(f"{self.name!r} has max_rounds={self.max_rounds!r}. Give a whole number from 1 up.")
-        for name in self._mentions() if inputs else ():
-            if name not in inputs:
-                raise GraphError(
-                    f"{self.name!r} mentions {{{name}}}, which is not an input ({', '.join(map(str, inputs))}). "
-                    f"Pass it to run(), or write {{{{{name}}}}} to mean the text itself."
-                )
 
     async def _execute(self, scope: Scope, upstream: Upstream) -> Any:
         setting = scope.setting

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextvars
 import json
-import os
 import re
 from typing import Any
 
@@ -68,8 +67,7 @@ class Remote(Node):
     async def _post(self, body: dict[str, Any]) -> Any:
         import aiohttp
 
-        secure = self.url.startswith("https")
-        tls = transport._tls(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")) if secure else True
+        tls = transport.trusted() if self.url.startswith("https") else True
         headers = {
             HOPS_HEADER: str(hops.get() + 1),
             **({"Authorization": f"Bearer {self._token}"} if self._token else {}),

@@ -179,7 +179,7 @@ class Run:
         if not remote:
             runtime.models.check(plan.llm for plan in plans if plan.node._uses_model)
         if stored:
-            stored.begin(self.plan.name, opening.session, _dump_opening(opening))
+            stored.begin(self._own_name, opening.session, _dump_opening(opening))
             runtime.listeners.append(stored.add_event)
         if tell:
             runtime.listeners.append(tell)
@@ -194,7 +194,7 @@ class Run:
             if end.status == "done" and opening.session is not None:
                 said = as_text(opening.inputs.get("message", opening.inputs or self.plan.node._purpose()))
                 turn = (shortened(said), shortened(as_text(end.output)))
-                (store or self.sessions.store)._add_turn(self.plan.name, opening.session, run_id, *turn)
+                (store or self.sessions.store).add_turn(self._own_name, opening.session, run_id, *turn)
             if stored:
                 stored.end(end)
         except StoreError as error:
@@ -202,9 +202,17 @@ class Run:
         runtime.trace.add(end)
         return Result(runtime.trace, opening, journal.recorded, runtime.cause), setting.received
 
+    @property
+    def _own_name(self) -> str:
+        """What runs and turns are stored under. An unnamed crew is called something else once it is inside another."""
+        return getattr(self.plan.node, "_name", self.plan.name) or "crew"
+
     def _check_arguments(self) -> None:
         if not isinstance(self.inputs, Mapping | str | None):
             raise GraphError(f"inputs must be a dict or a string, not {type(self.inputs).__name__}.")
+        for name, kind in (("run_id", str), ("session", str), ("answers", Mapping)):
+            if not isinstance(value := getattr(self, name), kind | None):
+                raise ConfigError(f"{name}= takes a {'str' if kind is str else 'dict'}, not {type(value).__name__}.")
         if not isinstance(self.resume, Result | None):
             raise ConfigError("resume= takes an earlier Result. To go on with a stored run, give its run_id=.")
         if not (isinstance(self.max_concurrency, int) and self.max_concurrency >= 1):
@@ -237,7 +245,7 @@ class Run:
             inputs = {"message": self.inputs} if isinstance(self.inputs, str) else dict(self.inputs)
             opening = replace(opening, inputs=inputs)
         if self.session is not None and self.session != opening.session:
-            turns = (store or self.sessions.store)._turns(self.plan.name, self.session)
+            turns = (store or self.sessions.store).turns(self._own_name, self.session)
             opening = replace(opening, session=self.session, turns=as_messages(turns))
         return opening if self.turns is None else replace(opening, turns=self.turns)
 

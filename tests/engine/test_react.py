@@ -182,3 +182,32 @@ def test_values_and_outputs_stay_text(noise):
     assert llm.requests[1].prompt == (
         f'<context2 from="first">\n{text}\n</context2>\n\nAbout {text}: {{"n": 1}} {{topic}}'
     )
+
+
+@pytest.mark.parametrize("written", ['<tool_call>{"name": "add"}</tool_call>', '{"name": "Add", "arguments": {}}'])
+def test_a_written_call_is_never_taken_for_the_final_answer(written):
+    with pytest.raises(RunError, match="still calling tools"):
+        run(lambda request: written, tools=add, max_rounds=2)
+
+
+def test_an_agent_without_tools_that_writes_a_call_is_asked_again():
+    assert run(['<tool_call>{"name": "add"}</tool_call>', "3"])[0].output == "3"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Reasoning models end with </think>\nand then answer.",
+        "```\nx</think>\n```",
+        '["a","b</think>c"]',
+        'You would write it like this:\n<tool_call>{"name": "add"}</tool_call>\nBut I will not.',
+    ],
+)
+def test_a_tag_that_an_answer_quotes_stays_in_it(text):
+    assert run([text], tools=add)[0].output == text
+
+
+def test_with_no_inputs_the_braces_of_an_agent_used_as_a_tool_are_left_alone():
+    helper = Agent("helper", "", "Explain {name} in: {message}")
+    _, llm = run([call("helper", message="this"), "so", "ok"], tools=helper)
+    assert llm.requests[1].prompt == "Explain {name} in: this"

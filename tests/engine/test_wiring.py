@@ -208,3 +208,21 @@ def test_a_chain_of_ten_thousand_agents_runs_without_recursion():
             first >> second
     result = team.run()
     assert (result.output, result.usage.requests) == ("A9999", 10_000)
+
+
+@pytest.mark.parametrize("make", [When, Loop, Map])
+def test_an_async_predicate_is_refused(make):
+    async def never(output):
+        return False
+
+    with pytest.raises(GraphError, match="not an async one"):
+        make(never)
+
+
+def test_a_cell_that_wires_an_outside_node_after_its_block_can_run_again():
+    (a,) = agents("a")
+    for _ in range(2):
+        with crew() as team:
+            (b,) = agents("b")
+        a >> b
+        assert team.topological_sort() == [a, b]

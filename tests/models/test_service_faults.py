@@ -177,6 +177,8 @@ def test_a_daily_limit_or_spent_credit_fails_at_once_with_the_reset(service, rep
 @pytest.mark.parametrize(
     "reply",
     [
+        error(503, "model replica not found"),
+        error(429, "Tokens per minute (TPM) used. Try again in 20ms. Upgrade for higher daily limits."),
         error(500, "Oops."),
         error(529, "Busy.", type="overloaded_error"),
         error(498, "Busy.", code="capacity_exceeded"),

@@ -101,6 +101,16 @@ def test_each_item_of_a_map_has_its_own_question_even_from_an_agent_used_as_a_to
     assert crew.run(resume=result, answers={second.id: "blue"}).output == ["red", "blue"]
 
 
+@pytest.mark.parametrize(("answer", "requests"), [(True, 3), (False, 2)])
+def test_an_agent_used_as_a_tool_can_need_approval(answer, requests):
+    llm = ScriptedLLM({"boss": [call("helper", message="go"), "ok"], "helper": "done"})
+    with Crew(llm=llm, verbose=False, on_question=lambda question: answer) as crew:
+        helper = Agent("helper", "", "Go.").as_tool()
+        helper.approve = True
+        Agent("boss", "", "Go.", tools=helper)
+    assert crew.run().usage.requests == requests
+
+
 def test_answers_without_a_run_to_continue_are_refused():
     with pytest.raises(ConfigError, match="resume=result"):
         payer([]).run(answers={"abc": True})

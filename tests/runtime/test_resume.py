@@ -1,7 +1,10 @@
+import threading
+import time
+
 import pytest
 from pydantic import BaseModel
 
-from microcrew import Agent, Crew, GraphError, Loop, Map, RunError, step, tool
+from microcrew import Agent, Budget, Crew, GraphError, Loop, Map, RunError, step, tool
 from microcrew.testing import ScriptedLLM, call
 
 
@@ -188,3 +191,51 @@ def test_a_value_that_a_later_step_mutated_is_not_replayed():
     with Crew(verbose=False) as crew:
         step(lambda: [1], name="make") >> step(lambda items: items.append(2) or list(items), name="grow")
     assert crew.run(resume=crew.run()).output == [1, 2]
+
+
+def test_a_step_runs_again_when_a_default_or_its_objects_setting_changes(again):
+    class Scale:
+        def __init__(self, factor):
+            self.factor, self.calls = factor, 0
+
+        def apply(self, table={"base": 1}):  # noqa: B006
+            self.calls += 1
+            return self.factor * table["base"]
+
+    def scaled(scale):
+        with Crew() as crew:
+            step(scale.apply)
+        return crew
+
+    three = Scale(3)
+    assert [again(scaled(scale)).output for scale in (Scale(2), three, three)] == [2, 3, 3]
+    assert three.calls == 1
+    Scale.apply.__defaults__ = ({"base": 5},)
+    assert again(scaled(three)).output == 15
+
+
+def test_a_helpers_calls_are_kept_when_its_caller_does_something_else_first(again):
+    sent = []
+
+    def crew(task, first):
+        replies = {"boss": [*first, call("helper", message="go"), "ok"], "helper": [call("mail"), "sent"]}
+        with Crew(llm=ScriptedLLM(replies)) as made:
+            helper = Agent("helper", "", "Mail.", tools=tool(lambda: sent.append(1), name="mail"))
+            Agent("boss", "", task, tools=[helper, tool(lambda: 1, name="look")])
+        return made
+
+    again(crew("Go.", []))
+    again(crew("Look first.", [call("look")]))
+    assert sent == [1]
+
+
+def test_a_blocking_call_that_finishes_after_the_run_was_stopped_is_not_made_again():
+    may_finish, sent = threading.Event(), []
+    with Crew(budget=Budget(seconds=0.05), verbose=False) as crew:
+        step(lambda: may_finish.wait(20) and sent.append(1), name="mail")
+    with pytest.raises(RunError):
+        crew.run()
+    may_finish.set()
+    while not crew.last_result._recorded.outcomes:
+        time.sleep(0.01)
+    assert (crew.run(resume=crew.last_result)["mail"].reused, sent) == (True, [1])

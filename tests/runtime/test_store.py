@@ -1,3 +1,4 @@
+import datetime
 import resource
 import sqlite3
 import subprocess
@@ -122,6 +123,17 @@ def test_a_value_that_json_cannot_carry_names_its_step(path, value):
     with Crew(store=path, verbose=False) as crew:
         step(lambda: value, name="odd")
     with pytest.raises(RunError, match="the step 'odd' returned.*return annotation"):
+        crew.run()
+
+
+@pytest.mark.parametrize("value", [{1: "a"}, {"day": datetime.date(2020, 1, 1)}, {"n": float("nan")}])
+def test_a_value_that_its_annotation_would_change_is_refused(path, value):
+    def odd() -> dict:
+        return value
+
+    with Crew(store=path, verbose=False) as crew:
+        step(odd)
+    with pytest.raises(RunError, match="JSON would change it"):
         crew.run()
 
 

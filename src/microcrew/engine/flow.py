@@ -9,7 +9,7 @@ from typing import Any
 from microcrew.engine.node import Group
 from microcrew.engine.scheduler import raise_if_stopped, run_members, side_by_side
 from microcrew.engine.scope import Output, Scope, Section, Stopped, Upstream
-from microcrew.engine.wiring import label_of
+from microcrew.engine.wiring import label_of, plain
 from microcrew.records.errors import GraphError, NodeError
 from microcrew.records.events import MapStarted, RoundFinished
 
@@ -20,7 +20,7 @@ class Loop(Group):
     kind = "loop"
 
     def __init__(self, until: Callable[[Any], Any] | None = None, max_rounds: int = 3, name: str | None = None) -> None:
-        self.until, self.max_rounds = until, max_rounds
+        self.until, self.max_rounds = plain(until, "until="), max_rounds
         super().__init__(name)
 
     def _check(self, inputs: Collection[str], incoming: int) -> None:
@@ -57,7 +57,7 @@ class Map(Group):
     kind = "map"
 
     def __init__(self, over: Callable[..., Any] | str | None = None, name: str | None = None) -> None:
-        self.over = over
+        self.over = plain(over, "over=")
         super().__init__(name)
 
     def _check(self, inputs: Collection[str], incoming: int) -> None:

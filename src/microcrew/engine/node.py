@@ -70,6 +70,10 @@ class Node(Wireable):
     def _check(self, inputs: Collection[str], incoming: int) -> None:
         """Raise a `GraphError` if the node can't run with these inputs and this many upstream outputs."""
 
+    def _mentions(self) -> list[str]:
+        """The inputs that its texts ask for."""
+        return []
+
     def _answer(self, message: str) -> Any:
         """What its tool does when called by hand, outside any run."""
         raise ToolError(f"The {self.kind} {self.name!r} works as a tool only within a run. Give it to an agent.")

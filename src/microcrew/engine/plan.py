@@ -24,7 +24,7 @@ class Plan:
     llm: Any  # its own, or the nearest one around it
     members: dict[str, Plan] = field(default_factory=dict)  # each after its dependencies
     after: list[tuple[Plan, tuple[When, ...]]] = field(default_factory=list)
-    before: list[Plan] = field(default_factory=list)
+    targets: list[Plan] = field(default_factory=list)
     ahead: int = 0  # the longest path that follows it in its group
     length: int = 1  # the longest path through it
 
@@ -65,6 +65,12 @@ def check_inputs(root: Plan, inputs: Collection[str]) -> list[Plan]:
         plan, names, incoming = todo.pop()
         checked.append(plan)
         plan.node._check(names, incoming)
+        for name in plan.node._mentions() if inputs else ():
+            if name not in names:
+                raise GraphError(
+                    f"{plan.name!r} mentions {{{name}}}, which is not an input ({', '.join(map(str, names))}). "
+                    f"Pass it to run(), or write {{{{{name}}}}} to mean the text itself."
+                )
         if isinstance(plan.node, Group):
             inner, first = plan.node._inside(names, incoming)
             todo += [(member, inner, len(member.after) or first) for member in reversed(plan.members.values())]
@@ -107,9 +113,9 @@ def _plan(node: Node, llm: Any, tools: Collection[Node], around: tuple[Group, ..
     plans = {member: _plan(member, plan.llm, tools, (*around, node), names) for member in _in_order(node, tools)}
     for member, own in plans.items():
         own.after = [(plans[source], whens) for source, whens in node._members[member].sources.items()]
-        own.before = [plans[target] for target in node._members[member].targets]
+        own.targets = [plans[target] for target in node._members[member].targets]
     for own in reversed(plans.values()):
-        own.ahead = max([target.length + target.ahead for target in own.before], default=0)
+        own.ahead = max([target.length + target.ahead for target in own.targets], default=0)
     plan.members = {own.name: own for own in plans.values()}
     plan.length = max([own.length + own.ahead for own in plans.values()], default=1)
     return plan

@@ -26,9 +26,11 @@ def placeholders(text: str) -> list[str]:
 
 def fill(text: str, inputs: Mapping[str, Any]) -> str:
     """Replace each `{name}`, in one pass, so that braces within a value stay as they are."""
-    if not inputs:
-        return text
-    return _PLACEHOLDER.sub(lambda found: as_text(inputs[found[2]]) if found[2] else f"{{{found[1]}}}", text)
+
+    def value(found: re.Match[str]) -> str:
+        return f"{{{found[1]}}}" if found[1] else as_text(inputs.get(found[2], found[0]))
+
+    return _PLACEHOLDER.sub(value, text) if inputs else text
 
 
 def context(sections: Iterable[Section]) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from microcrew.engine.scope import Scope
-from microcrew.records.calls import ToolResult, ToolUse
+from microcrew.records.calls import Ask, ToolResult, ToolUse, approves, permission_for, refusal
 from microcrew.records.codec import as_text
 from microcrew.records.errors import ToolError
 from microcrew.records.events import ToolFinished, ToolStarted
@@ -36,7 +36,7 @@ async def use_tool(scope: Scope, tools: dict[str, Tool], call: ToolCall, number:
         if call.problem:
             raise ToolError(f"{call.problem} Call {call.name} again with valid JSON.")
         if isinstance(tool, Routine):
-            result = ToolResult(as_text(await tool._within(scope, number, tool.check(call.arguments))))
+            result = await _follow(scope, tool, number, tool.check(call.arguments))
         else:
             if tool.approve:
                 tool.check(call.arguments)  # nobody is asked about a call that could not run
@@ -47,3 +47,11 @@ async def use_tool(scope: Scope, tools: dict[str, Tool], call: ToolCall, number:
         result = ToolResult(f"Error: {error}", failed=True)
     scope.emit(ToolFinished, call.id, call.name, result.text, result.failed)
     return result
+
+
+async def _follow(scope: Scope, routine: Routine, number: int, arguments: dict[str, Any]) -> ToolResult:
+    if routine.approve:
+        answer = await scope.perform(Ask(scope.path, permission_for(routine.name, arguments), approval=True))
+        if not approves(answer):
+            return refusal(answer)
+    return ToolResult(as_text(await routine._within(scope, number, arguments)))

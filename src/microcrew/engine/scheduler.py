@@ -95,8 +95,8 @@ class _Schedule:
         if self.failures or "paused" in self.ended.values():
             raise Stopped(self.failures)
         ran = [plan for plan in self.waiting if plan in self.outputs]
-        last = [plan for plan in ran if not plan.before]
-        last = last or [plan for plan in ran if not any(target in self.outputs for target in plan.before)]
+        last = [plan for plan in ran if not plan.targets]
+        last = last or [plan for plan in ran if not any(target in self.outputs for target in plan.targets)]
         final = {plan.name: self.outputs[plan].value for plan in last}
         return Outputs(final[last[0].name] if len(last) == 1 else final, [self.outputs[plan] for plan in ran])
 
@@ -144,9 +144,9 @@ class _Schedule:
     def end(self, plan: Plan, status: Status) -> list[Plan]:
         """Record how a member ended, and return the members that were waiting only for it."""
         self.ended[plan] = status
-        for target in plan.before:
+        for target in plan.targets:
             self.waiting[target] -= 1
-        return [target for target in plan.before if not self.waiting[target]]
+        return [target for target in plan.targets if not self.waiting[target]]
 
     async def work(self, plan: Plan) -> None:
         scope = self.scope.enter(plan)

@@ -88,6 +88,7 @@ class Scope:
     plan: Plan
     path: Path
     setting: Setting
+    delegated: list[str] = field(default_factory=list)  # the nodes that it has called as tools
 
     @classmethod
     def root(cls, world: World, plan: Plan, setting: Setting, max_concurrency: int, path: Path = ()) -> Scope:

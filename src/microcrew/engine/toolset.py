@@ -67,7 +67,11 @@ class Delegate(Routine):
             raise ToolError(f"Agents may call each other at most {MAX_DEPTH} deep. Answer with what you have.")
         inputs = {**outer.inputs, "message": message}
         setting = replace(outer, inputs=inputs, turns=(), earlier=(), mapped=False, depth=outer.depth + 1, received={})
-        inner = scope.numbered(number, setting).enter(make_plan(self.node, scope.plan.llm))
+        # Numbered among the calls to this node alone, so that adding other calls does not move its journal.
+        scope.delegated.append(self.node.name)
+        inner = scope.numbered(scope.delegated.count(self.node.name), setting).enter(
+            make_plan(self.node, scope.plan.llm)
+        )
         scope.slot.give()  # the caller only waits now; the ReAct loop takes it back
         try:
             return (await run_node(inner, [Output(message)])).value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -52,7 +53,7 @@ class When(Wireable):
     """A condition on an edge: `a >> When("yes") >> b`. Takes a value to equal, or a pure function of the output."""
 
     def __init__(self, value_or_predicate: Any, label: str | None = None) -> None:
-        self.test = value_or_predicate
+        self.test = plain(value_or_predicate, "When")
         self.label = label or label_of(value_or_predicate)
         self._first: list[Node] = []  # the end that the current chain has given it so far
 
@@ -76,6 +77,13 @@ class When(Wireable):
             own = wires(node, node._group)
             own.loose_ends = tuple(when for when in own.loose_ends if when is not self)
         return self._first
+
+
+def plain(test: T, where: str) -> T:
+    """Refuse an async function, whose coroutine would always count as true."""
+    if inspect.iscoroutinefunction(getattr(test, "fn", test)):
+        raise GraphError(f"{where} takes a plain function, not an async one. Do the waiting in a step before it.")
+    return test
 
 
 def label_of(test: Any) -> str:
@@ -133,9 +141,10 @@ def _home(source: Node, target: Node) -> Group | None:
     """The group that an edge between two nodes belongs to."""
     if source._made_in and source._made_in is target._made_in:
         return source._made_in
-    group = _innermost() or source._made_in or target._made_in or source._group or target._group
+    named = _innermost() or source._made_in or target._made_in
+    group = named or source._group or target._group
     for node in (source, target):
-        other = node._made_in or (None if _innermost() else node._group)
+        other = node._made_in or (None if named else node._group)
         if group and other and node not in group._members:
             raise GraphError(
                 f"{source.name!r} >> {target.name!r} crosses a border: {node.name!r} is in the {other.kind} "

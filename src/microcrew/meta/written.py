@@ -15,10 +15,9 @@ from microcrew.engine.step import Step
 from microcrew.meta import sandbox
 from microcrew.meta.source import Source
 from microcrew.meta.venv import PACKAGE, Venv
-from microcrew.records.calls import Ask, StepCall, ToolResult
+from microcrew.records.calls import Ask, StepCall, ToolResult, approves
 from microcrew.records.errors import ToolError
 from microcrew.records.messages import ToolCall
-from microcrew.runtime.runtime import approves
 from microcrew.tools.tool import Tool, tool
 
 

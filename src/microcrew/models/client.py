@@ -132,7 +132,9 @@ class Models:
             return await route.request(sent, extra, deltas.feed if deltas else None, on_wait, retry)
 
         reply = await (converse(call, send, route.provider is LOCAL) if by_text else send(call, {}))
-        message = tidy(reply.message, [tool.name for tool in call.tools])
+        # When it is asked for its final answer, a model is offered no tools, but may write a call all the same.
+        names = [tool.name for tool in call.tools] or [m.name for m in call.messages if m.role == "tool"]
+        message = tidy(reply.message, names)
         if deltas and not reply.slip:
             deltas.finish(message.content)
         return Reply(message, reply.usage, reply.slip, route.name, by_text)

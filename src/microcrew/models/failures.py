@@ -35,10 +35,10 @@ _SIGNS: dict[Kind, str] = {
     r"|(exceeds?|longer than) (the )?(available )?context",
     "spent": r"^402|insufficient.(quota|credit|balance)|credit.balance|spend.limit"
     r"|^(429|.*(rate.?limit|quota)).*(per.?day|daily|\b[tr]pd\b)",
-    "limited": r"^429|rate.?limit|too.many.requests|resource_exhausted",
+    "limited": r"^429|\brate.?limit|too.many.requests|resource_exhausted",
     "no_tools": r"(not |n't |that )supports? (tool|function)|requires --(jinja|enable-auto-tool)"
     r"|(tool|function)(s|.use|.call\w*)\W* (is |are )?(not |un)(supported|enabled)",
-    "missing": r"^404|model_not_found|decommissioned|model\b.{0,120}(not found|does not exist)",
+    "missing": r"^404|model_not_found|decommissioned|^(?!50[234]).*model\b.{0,120}(not found|does not exist)",
     "denied": r"^40[13]|api.key.(invalid|not valid)|(invalid|incorrect).api.key|authentication_error|unauthorized",
     "transient": r"^(5(?!01)|408|409|498)|overloaded|capacity_exceeded"
     r"|^422(?!.*(valid|required|permitted|support))|^200(?!.*invalid.(request|prompt))",
@@ -72,9 +72,9 @@ class Failure(Exception):
 
 def is_error(body: Any) -> bool:
     """Whether a body, or a piece of a stream, reports an error although its status was 200."""
-    return not isinstance(body, dict) or bool(
-        body.get("error") or body.get("detail") or isinstance(body.get("message"), str)
-    )
+    if not isinstance(body, dict) or body.get("error"):
+        return True
+    return not body.get("choices") and bool(body.get("detail") or isinstance(body.get("message"), str))
 
 
 def classify(
@@ -95,6 +95,8 @@ def classify(
     delay = seconds(f"{headers['retry-after-ms']}ms" if "retry-after-ms" in headers else headers.get("retry-after"))
     delay = seconds(told[1]) if delay is None and told else delay
     sizes = re.search(r"limit (\d+),.{0,30}requested ~?(\d+)", said)
+    if kind == "spent" and re.search(r"per.?minute|\b[tr]pm\b", said) and not re.search(r"per.?day|\b[tr]pd\b", said):
+        kind = "limited"  # it names the minute's limit, and only advertises a daily one
     if kind == "limited" and sizes and int(sizes[2]) > int(sizes[1]):  # no wait would make room for it
         kind = "overflow"
     if kind == "limited" and (delay or 0) > MAX_WAIT:

@@ -16,6 +16,7 @@ _DECODER = json.JSONDecoder(strict=False)  # models put raw line breaks inside s
 _OPENING = re.compile(r"\s*(?:```(?:json|xml|tool_call)?\s*)?(<tool_call>|<function=([\w-]+)[>=(]*)?\s*")
 _CLOSING = re.compile(r"\s*(?:</tool_call>|\)?>?</function>)?\s*(?:```(?!\w))?[\s,;]*")
 _TAG = re.compile(r"(?:^|(?<=[.:!]))[ \t]*<(?:tool_call>|function=)", re.MULTILINE)
+_QUOTING = re.compile(r"like this|for example|for instance|e\.g\.|would|could|syntax|format", re.IGNORECASE)
 _INVENTED = re.compile(r"^Observation:|<tool_response>", re.MULTILINE)
 _NOT_FOR_SHOW = re.compile(r"\s*(?:<tool_call>|<function=|<tool_response>|</think>)")
 _UNFINISHED = re.compile(r"(?<!\s)\s*(?:<[\w/]{0,14}|[\ud800-\udbff])?\Z")  # may yet become a tag, or a character
@@ -49,7 +50,7 @@ def tidy(message: Message, tools: Collection[str]) -> Message:
     """Move reasoning out of a reply's text, and turn calls written there into real ones."""
     thought, text = split_reasoning(message.content)
     calls = message.tool_calls
-    if tools and not calls:
+    if not calls and ("{" in text or "<" in text):
         text, calls = written_calls(text, tools)
     if calls:
         text = _INVENTED.split(text)[0]
@@ -63,8 +64,11 @@ def split_reasoning(text: str) -> tuple[str, str]:
     if text.lstrip().startswith("<think>"):
         return before.lstrip().removeprefix("<think>").strip(), after
     # Some chat templates write the opening tag themselves. A mention has quotes, or a sentence, around it.
-    mentioned = before.endswith(("`", '"', "'")) or (before.endswith(" ") and after[:1] in " .,;:)")
-    if tag and "<think>" not in before and not mentioned:
+    if not tag or "<think>" in before:
+        return "", text
+    quoted = before.endswith(("`", '"', "'")) or before.count("```") % 2 or before.startswith(('{"', '["'))
+    in_sentence = before.endswith(" ") and (after[:1] in " .,;:)" or re.match(r"\n[a-z]", after))
+    if not (quoted or in_sentence):
         return before.strip(), after
     return "", text
 
@@ -75,13 +79,18 @@ def written_calls(text: str, tools: Collection[str]) -> tuple[str, tuple[ToolCal
         before = text[: tag.start()]
         calls, rest = _calls_at(text, tag.start())
         in_fence = before.count("```") % 2 and not _OPENING.fullmatch(before)
-        in_sentence = before[-1:] not in ("", "\n") and rest
-        if calls and not in_fence and not in_sentence:
-            return "" if _OPENING.fullmatch(before) else before, calls
+        alone = _OPENING.fullmatch(before)
+        in_sentence = not alone and rest and (before[-1] != "\n" or rest[0].islower() or _QUOTING.search(before[-80:]))
+        if calls and not in_fence and not in_sentence and (tools or alone):
+            return "" if alone else before, calls
     calls, rest = _calls_at(text, 0)
-    if calls and all(call.name in tools for call in calls) and (not rest or rest.startswith(("Observation", "<"))):
-        return "", calls
-    return text, ()
+    # A misspelt name still makes a call, so that the model is told the real ones. Any other is just JSON.
+    meant = calls and {_letters(call.name) for call in calls} <= set(map(_letters, tools))
+    return ("", calls) if meant and (not rest or rest.startswith(("Observation", "<"))) else (text, ())
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
 
 
 def _calls_at(text: str, position: int) -> tuple[tuple[ToolCall, ...], str]:

@@ -53,7 +53,7 @@ async def _close_at_shutdown(loop: asyncio.AbstractEventLoop) -> AsyncGenerator[
 def _new_client(route: Route) -> Any:
     proxy = _proxy(route)
     secure = route.url.startswith("https") or (proxy or "").startswith("https")
-    tls = _tls(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")) if secure else _TRUSTS_NOBODY
+    tls = trusted() if secure else _TRUSTS_NOBODY
     if not route.provider.sdk:
         import aiohttp
 
@@ -81,6 +81,11 @@ async def _pass_as_success(response: Any) -> None:
 
 
 _TRUSTS_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # plain HTTP is spared the loading of certificates
+
+
+def trusted() -> ssl.SSLContext:
+    """The roots that SSL_CERT_FILE or SSL_CERT_DIR names, or else certifi's."""
+    return _tls(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
 
 
 @functools.cache
@@ -153,6 +158,7 @@ async def read(response: Response, on_piece: Callable[[Any], None]) -> str | Non
     status, headers, chunks = response
     kind = headers.get("content-type", "")
     streamed = status == 200 and ("event-stream" in kind or "ndjson" in kind)
+    # Unpacked here, since a client would unpack all of a chunk before its size could be checked.
     packed = zlib.decompressobj(zlib.MAX_WBITS | 32) if headers.get("content-encoding") in ("gzip", "deflate") else None
     held, size = bytearray(), 0
     async for chunk in chunks:

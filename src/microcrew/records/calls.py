@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from microcrew.records.errors import ConfigError
 from microcrew.records.messages import Message, ToolSpec
 
 # Where a node runs: names from the top down. A number after a name is that node's
-# loop round (from 1), map item (from 0), or which of an agent's tool calls led here.
+# loop round (from 1), map item (from 0), or how often an agent has called the node after it.
 Path = tuple[str | int, ...]
 
 
@@ -86,6 +87,20 @@ class Budget:
         for name, limit in vars(self).items():
             if limit is not None and not (isinstance(limit, int | float) and limit >= 0):
                 raise ConfigError(f"Budget({name}={limit!r}) is no limit. Give a number from 0 up, or None.")
+
+
+def approves(answer: Any) -> bool:
+    """Only a clear yes does. Any other text is a refusal with a reason."""
+    return answer is True or (isinstance(answer, str) and answer.strip(" .!\n").lower() in ("y", "yes", "true", "ok"))
+
+
+def refusal(answer: Any) -> ToolResult:
+    said = f" They said: {answer}" if isinstance(answer, str) and answer != "false" else ""
+    return ToolResult(f"The user refused this call, and it did not run.{said}", failed=True)
+
+
+def permission_for(tool: str, arguments: dict[str, Any]) -> str:
+    return f"Allow {tool} with {json.dumps(arguments, ensure_ascii=False, default=str)}?"
 
 
 def address(path: Path) -> tuple[str, ...]:

@@ -21,7 +21,10 @@ def as_text(value: Any) -> str:
     if isinstance(value, Enum):
         value = value.value
     if not isinstance(value, str):
-        plain = jsonable(value)
+        try:
+            plain = jsonable(value)
+        except RecursionError:  # it holds itself
+            plain = str(value)
         value = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
     return mend(value)
 

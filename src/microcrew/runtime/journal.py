@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from microcrew.records.calls import Call, ModelCall, Path, StepCall
-from microcrew.runtime.keys import code_of, content_of, digest, never_seen, request_of
+from microcrew.runtime.keys import code_of, content_of, digest, request_of, unique
 from microcrew.runtime.outcomes import dump_outcome, load_outcome
 
 MISSING: Any = object()
@@ -68,7 +68,7 @@ class Journal:
             return MISSING
         if self.stored and key in self.stored.outcomes:
             with suppress(ValueError):
-                return self._keep(key, call, load_outcome(call, by, self.stored.outcomes[key]))
+                return self.keep(key, call, load_outcome(call, by, self.stored.outcomes[key]))
         outcome = self.recorded.outcomes.get(key, MISSING)
         if outcome is MISSING or (isinstance(call, StepCall) and self.recorded.contents[key] != self._content(outcome)):
             return MISSING
@@ -77,10 +77,10 @@ class Journal:
     def record(self, key: str, call: Call, by: Any, outcome: Any) -> Any:
         """Returns the outcome as a replay will give it, so that a resumed run and an unbroken one agree."""
         if not self.stored:
-            return self._keep(key, call, outcome)
+            return self.keep(key, call, outcome)
         text = dump_outcome(call, by, outcome)
-        outcome = self._keep(key, call, load_outcome(call, by, text) if isinstance(call, StepCall) else outcome)
-        self.stored.record(key, text)  # after _keep: if the disk is full, `resume=result` still has it
+        outcome = self.keep(key, call, load_outcome(call, by, text) if isinstance(call, StepCall) else outcome)
+        self.stored.record(key, text)  # after keep: if the disk is full, `resume=result` still has it
         return outcome
 
     def retract(self, path: Path) -> None:
@@ -92,7 +92,7 @@ class Journal:
         if self.stored:
             self.stored.erase(key)
 
-    def _keep(self, key: str, call: Call, outcome: Any) -> Any:
+    def keep(self, key: str, call: Call, outcome: Any) -> Any:
         self.recorded.outcomes[key] = outcome
         if isinstance(call, StepCall):
             content_of(outcome, self._note_made)
@@ -100,10 +100,10 @@ class Journal:
         return outcome
 
     def _note_made(self, value: Any) -> str:
-        self.recorded.made[id(value)] = (value, never_seen())
+        self.recorded.made[id(value)] = (value, unique())
         return ""
 
     def _content(self, value: Any) -> str:
         """An object stands in by the call that made it. Nothing is known of any other, so it matches nothing."""
         made = self.recorded.made
-        return digest(content_of(value, lambda part: made[id(part)][1] if id(part) in made else never_seen()))
+        return digest(content_of(value, lambda part: made[id(part)][1] if id(part) in made else unique()))

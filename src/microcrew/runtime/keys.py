@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import dis
 import functools
 import hashlib
 import inspect
@@ -63,42 +64,55 @@ def content_of(value: Any, stand_in: Callable[[Any], str]) -> Any:
         return [stand_in(value)]
 
 
-def never_seen(_: object = None) -> str:
+def unique() -> str:
     return os.urandom(8).hex()
 
 
 def code_of(fn: Callable[..., Any]) -> Any:
-    """What a step's function does: its code and defaults, the constants that it closes over, and the code of the
-    functions of its own module that it names. Comments and line numbers don't count."""
+    """What a step's function does. Comments and line numbers don't count.
+
+    That is its code and defaults, the constants that it closes over or reads from `self`, and the same of the
+    functions of its own module that it names.
+    """
     found: dict[Any, Any] = {}
     todo: list[Any] = [fn]
     while todo:
         fn = todo.pop()
         if isinstance(fn, functools.partial):
-            found[fn] = [_constant(value) for value in (*fn.args, *fn.keywords.values())]
+            found[fn] = _settings([fn.args, fn.keywords])
             todo.append(fn.func)
-        elif not inspect.isfunction(fn := getattr(fn, "__func__", fn)):
+        elif inspect.ismethod(fn):
+            state = getattr(fn.__self__, "__dict__", {})
+            found[fn] = [_constant(state[name]) for name in _only_read(fn.__func__) if name in state]
+            todo.append(fn.__func__)
+        elif not inspect.isfunction(fn):
             found[id(fn)] = getattr(fn, "__qualname__", type(fn).__qualname__)
-            todo += filter(inspect.isfunction, (getattr(fn, "__wrapped__", None), type(fn).__call__))
+            inner = (getattr(fn, "__wrapped__", None), fn.__call__)
+            todo += [one for one in inner if inspect.isfunction(one) or inspect.ismethod(one)]
         elif fn not in found:
             closed, names = _closed_over(fn), _names(fn.__code__)
-            defaults = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
-            found[fn] = [_code(fn.__code__), [_constant(value) for value in (*defaults, *closed)]]
+            found[fn] = [_code(fn.__code__), _settings([fn.__defaults__, fn.__kwdefaults__]), *map(_constant, closed)]
             named = [value for name in names if inspect.isfunction(value := fn.__globals__.get(name))]
             todo += [value for value in named if value.__module__ == fn.__module__]
             todo += filter(inspect.isfunction, closed)
     return list(found.values())
 
 
-def _closed_over(fn: Any) -> list[Any]:
-    """The values in a closure, except those that the function assigns to: they are its state, not its definition."""
-    import dis
+def _settings(value: Any) -> Any:
+    return content_of(value, lambda part: type(part).__name__)
 
-    assigned = [op.argval for op in dis.get_instructions(fn) if op.opname == "STORE_DEREF"] if fn.__closure__ else []
-    values = []
+
+def _only_read(fn: Any) -> list[str]:
+    """The attributes and enclosed names that a function uses. Those that it assigns are its state, and don't count."""
+    assigned = [op.argval for op in dis.get_instructions(fn) if op.opname in ("STORE_DEREF", "STORE_ATTR")]
+    return [name for name in (*fn.__code__.co_freevars, *_names(fn.__code__)) if name not in assigned]
+
+
+def _closed_over(fn: Any) -> list[Any]:
+    values, read = [], _only_read(fn) if fn.__closure__ else []
     for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
         with suppress(ValueError):  # not yet bound
-            values += [] if name in assigned else [cell.cell_contents]
+            values += [cell.cell_contents] if name in read else []
     return values
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
+import functools
+import inspect
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -36,7 +39,20 @@ class LocalRuntime(Runtime):
         return first.name, first.identity
 
     async def execute(self, call: Call, by: Any, key: str) -> Any:
-        return await execute(call, by, self.models, lambda kind, *fields: self.emit(kind, call.path, *fields))
+        work = execute(call, by, self.models, lambda kind, *fields: self.emit(kind, call.path, *fields))
+        if isinstance(call, ModelCall) or inspect.iscoroutinefunction(by.fn):
+            return await work
+        task = asyncio.create_task(work)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            task.add_done_callback(functools.partial(self._keep_late, key, call))
+            raise
+
+    def _keep_late(self, key: str, call: Call, task: asyncio.Task[Any]) -> None:
+        """A thread can't be stopped. If it finishes after its run has, `resume=` must not do its work again."""
+        if not task.cancelled() and not task.exception():
+            self.journal.keep(key, call, task.result())
 
     async def ask(self, question: Question) -> Any:
         return await self.person(question)

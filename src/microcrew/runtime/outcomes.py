@@ -23,7 +23,11 @@ def load_outcome(call: Call, by: Any, text: str) -> Any:
     """Raises a `ValueError` if the text does not fit, as after a step's return type has changed."""
     if not isinstance(call, StepCall):
         return adapter(_TYPES[type(call)]).validate_python(json.loads(text))
-    return json.loads(text) if _is_untyped(by) else adapter(by._returns).validate_json(text, by_name=True)
+    return _load_value(by, text)
+
+
+def _load_value(step: Step, text: str) -> Any:
+    return json.loads(text) if _is_untyped(step) else adapter(step._returns).validate_json(text, by_name=True)
 
 
 def _is_untyped(step: Step) -> bool:
@@ -32,10 +36,11 @@ def _is_untyped(step: Step) -> bool:
 
 def _dump_value(step: Step, value: Any) -> str:
     try:
-        if not _is_untyped(step):
-            return adapter(step._returns).dump_json(value, warnings="error", round_trip=True).decode()
-        text = json.dumps(value)
-        if repr(json.loads(text)) != repr(value):
+        if _is_untyped(step):
+            text = json.dumps(value)
+        else:
+            text = adapter(step._returns).dump_json(value, warnings="error", round_trip=True).decode()
+        if _load_value(step, text) != value:
             raise ValueError("JSON would change it")
         return text
     except Exception as error:

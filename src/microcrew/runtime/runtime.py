@@ -12,7 +12,20 @@ from microcrew.engine.plan import Plan
 from microcrew.engine.scheduler import run_members
 from microcrew.engine.scope import Scope, Setting, Stopped
 from microcrew.records import events
-from microcrew.records.calls import Ask, Budget, Call, ModelCall, Path, Question, StepCall, ToolResult, ToolUse, address
+from microcrew.records.calls import (
+    Ask,
+    Budget,
+    Call,
+    ModelCall,
+    Path,
+    Question,
+    StepCall,
+    ToolUse,
+    address,
+    approves,
+    permission_for,
+    refusal,
+)
 from microcrew.records.codec import as_text
 from microcrew.records.errors import BudgetError, MicrocrewError, StoreError
 from microcrew.records.events import Event, RunFinished, Status
@@ -170,10 +183,9 @@ class Runtime:
             return as_text(await self._consult(call.path, key, call.text, call.approval))
         # An approval is part of the call and is not recorded alone, so a call that was in flight is asked about again.
         if isinstance(call, ToolUse) and call.approve:
-            answer = await self._consult(call.path, key, f"Allow {call.name} with {as_text(call.arguments)}?", True)
+            answer = await self._consult(call.path, key, permission_for(call.name, call.arguments), True)
             if not approves(answer):
-                said = f" They said: {answer}" if isinstance(answer, str) else ""
-                return ToolResult(f"The user refused this call, and it did not run.{said}", failed=True)
+                return refusal(answer)
         outcome = await self.execute(call, by, key)
         if isinstance(call, ModelCall):
             self.tally(call.path, outcome.usage, reused=False)
@@ -200,11 +212,6 @@ class Runtime:
             self.emit(events.ToolFinished, call.path, call.id, call.name, outcome.text, outcome.failed, reused)
         elif isinstance(call, StepCall):
             self.emit(events.StepFinished, call.path, reused)
-
-
-def approves(answer: Any) -> bool:
-    """Only a clear yes does. Any other text is a refusal with a reason."""
-    return answer is True or (isinstance(answer, str) and answer.strip(" .!\n").lower() in ("y", "yes", "true", "ok"))
 
 
 def _tokens(call: ModelCall, reply: Reply) -> int:

@@ -17,7 +17,7 @@ from typing import Any, Self
 from microcrew.records.codec import dump_event, load_event
 from microcrew.records.errors import StoreError
 from microcrew.records.events import Event, RunFinished, TextDelta
-from microcrew.runtime.keys import never_seen
+from microcrew.runtime.keys import unique
 from microcrew.runtime.session import MAX_TURNS, MAX_TURNS_IN_MEMORY
 
 VERSION = 1
@@ -121,11 +121,11 @@ class Store:
             for table, column in (("runs", "id"), ("calls", "run"), ("events", "run"), ("turns", "run")):
                 db.execute(f"DELETE FROM {table} WHERE {column} = ?", (run_id,))
 
-    def _turns(self, crew: str, session: str) -> list[tuple[str, str]]:
+    def turns(self, crew: str, session: str) -> list[tuple[str, str]]:
         sql = "SELECT said, answer FROM turns WHERE crew = ? AND session = ? ORDER BY id DESC LIMIT ?"
         return self._read(sql, crew, session, MAX_TURNS)[::-1]
 
-    def _add_turn(self, crew: str, session: str, run_id: str, said: str, answer: str) -> None:
+    def add_turn(self, crew: str, session: str, run_id: str, said: str, answer: str) -> None:
         with self._writing() as db:
             db.execute(
                 "INSERT INTO turns VALUES (NULL, ?, ?, ?, ?, ?)"
@@ -193,7 +193,7 @@ class StoredRun:
     """A run in a store, held by this driver alone until it is closed."""
 
     def __init__(self, store: Store, run_id: str) -> None:
-        self.store, self.run_id, self._driver = store, run_id, never_seen()
+        self.store, self.run_id, self._driver = store, run_id, unique()
         self._unwritten: list[Event] = []
         self.opening: Any = None  # how the run was last started
         with store._explained():

@@ -118,7 +118,7 @@ def _usage(job: Job) -> dict[str, Any] | None:
 
 def _speakers(crew: Crew) -> list[tuple[str]]:
     """The paths of the agents whose words are the crew's answer: the last one, or the last of a router's branches."""
-    last = [plan for plan in make_plan(crew).members.values() if not plan.before]
+    last = [plan for plan in make_plan(crew).members.values() if not plan.targets]
     if last[1:] and not all(any(whens for _, whens in plan.after) for plan in last):
         return []
     return [(p.name,) for p in last if isinstance(p.node, Agent) and not (p.node.tools or p.node.output)]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 CUT_OFF = "Your reply was cut off at the length limit. Keep it shorter."
 STOPPED = "The service stopped your reply ({})."
 _LENGTH = ("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded")
-_BLOCKED = ("content_filter", "refusal", "schema_enforcement_failed", "error", "incomplete")
+_BLOCKED = ("content_filter", "refusal", "schema_enforcement_failed", "error", "incomplete", "abort")
 
 
 def schema_for(call: ModelCall, route: Route) -> dict[str, Any] | None:
