@@ -125,7 +125,7 @@ class _Toolmaker(Node):
         while not code or bench.repairs[name] < bench.max_repairs:
             bench.repairs[name] += bool(code)
             reply = await react(scope, [rules, Message("user", prompts.write(name, self.purpose, code, problem))], 1)
-            code = "\n".join(re.findall(r"^```\w*\n(.*?)^```", reply, re.DOTALL | re.MULTILINE)) or reply
+            code = "\n".join(re.findall(r"^```[^\n]*\n(.*?)^```", reply, re.DOTALL | re.MULTILINE)) or reply
             try:
                 source = read_source(code, name)
                 if source.code == source.text:
