@@ -76,6 +76,8 @@ async def converse(call: ModelCall, send: Send, constrain: bool) -> Reply:
 def as_text_protocol(call: ModelCall, constrain: bool = False) -> ModelCall:
     """The same request, with tools, calls and results written into plain messages."""
     turns = _guided(call) if constrain and call.tools else _tagged(call)
+    if constrain and not call.tools:
+        turns = (replace(turn, content=_untagged(turn.content)) if turn.role == "user" else turn for turn in turns)
     # Many chat templates insist that the roles alternate.
     merged = (Message(role, "\n\n".join(m.content for m in same)) for role, same in groupby(turns, lambda m: m.role))
     return replace(call, messages=tuple(merged), tools=())
@@ -112,13 +114,28 @@ def _guided(call: ModelCall) -> Iterable[Message]:
             yield Message("assistant", "\n".join([f"Need: {need}", *(calls or ["Tool: none", message.content])]))
 
 
+def _split(text: str) -> tuple[list[tuple[str, str]], str]:
+    """A prompt's pieces of context, each with its sender's name in quotes, and its task."""
+    pieces, position = [], 0
+    while block := _CONTEXT.match(text, position):
+        pieces.append(((block[2] or "").partition("=")[2], block[3]))
+        position = block.end()
+    return pieces, text[position:]
+
+
 def _task(text: str) -> str:
     """Context as JSON strings, which the model can copy into an argument token for token; then the task."""
-    lines, position = [], 0
-    while block := _CONTEXT.match(text, position):
-        lines.append(f"Text{(block[2] or '').replace('=', ' ', 1)}: {_json(block[3])}")
-        position = block.end()
-    return "\n\n".join([*lines, f"Task: {text[position:]}"])
+    pieces, task = _split(text)
+    return "\n\n".join(
+        [*(f"Text{name and f' from {name}'}: {_json(piece)}" for name, piece in pieces), f"Task: {task}"]
+    )
+
+
+def _untagged(text: str) -> str:
+    """Context under plain headings. Shown tags, a small model answers in tags."""
+    pieces, task = _split(text)
+    headed = [f"From {name[1:-1]}:\n{piece}" if name else piece for name, piece in pieces]
+    return "\n\n".join([*headed, f"Task: {task}"]) if pieces else text
 
 
 def _signature(tool: ToolSpec) -> str:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from microcrew.models.failures import Failure
+from microcrew.models.providers import LOCAL
 from microcrew.records.errors import ConfigError, describe
 
 if TYPE_CHECKING:
@@ -58,7 +59,8 @@ def _new_client(route: Route) -> Any:
         import aiohttp
 
         return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=tls),
+            # llama.cpp closes the connection after a streamed reply, without saying so.
+            connector=aiohttp.TCPConnector(limit=0, ssl=tls, force_close=route.provider is LOCAL),
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
