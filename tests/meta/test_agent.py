@@ -171,3 +171,8 @@ def test_the_example_leaves_its_tool_its_plan_and_its_report(tmp_path, monkeypat
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "meta_agent.py"), run_name="__main__")
     assert "square" in (tmp_path / "run.html").read_text("utf-8")
     assert Crew.from_yaml(tmp_path / "plan.yaml").agents[0].tools[0].run(n=3) == 9
+
+
+def test_a_tool_listed_among_the_dependencies_costs_no_second_plan():
+    meta = meta_with({"Planner": [plan(part("W", "make_tool", after=["make_tool"]))], "W": "ok"})
+    assert meta.run("Work.").output == "All done."

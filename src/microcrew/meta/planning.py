@@ -28,12 +28,16 @@ def plan_type(tools: Sequence[str], max_agents: int) -> Any:
     """The planner's `output=`. It is flat and bounded, and the tools are an enum, which a grammar can enforce."""
     named: Any = list[Literal[*tools]] if tools else list[str]  # type: ignore[valid-type]
     part: Any = create_model("Part", __base__=Part, tools=(named, Field(max_length=len(tools))))
-    parts = Annotated[list[part], Field(min_length=1, max_length=max_agents), AfterValidator(_buildable)]
+    check = AfterValidator(lambda parts: _checked(parts, tools))
+    parts = Annotated[list[part], Field(min_length=1, max_length=max_agents), check]
     return create_model("Plan", agents=(parts, ...))
 
 
-def _buildable(parts: list[Part]) -> list[Part]:
+def _checked(parts: list[Part], tools: Sequence[str]) -> list[Part]:
     """A `SpecError` is a `ValueError`, so a cycle, or a name that is unknown or taken, goes back to the model."""
+    slips = set(tools) - {part.name for part in parts}  # a small model also lists tools as what it depends on
+    for part in parts:
+        part.depends_on = [name for name in part.depends_on if name not in slips]
     build_crew(as_spec("plan", "", parts))
     return parts
 
