@@ -145,7 +145,7 @@ def _signature(tool: ToolSpec) -> str:
         rule = dict(rule) if isinstance(rule, dict) else {}
         mark = "" if name in tool.parameters.get("required", ()) else "?"
         arguments.append(f"{name}{mark}: {rule.pop('type', 'any')}")
-        if note := " ".join(filter(None, (rule.pop("description", ""), rule and _json(rule)))):
+        if note := " ".join(filter(None, (rule.pop("description", ""), _json(rule) if rule else ""))):
             notes.append(f"  {name}: {note}")
     return "\n".join([f"- {tool.name}({', '.join(arguments)}): {tool.description}", *notes])
 
