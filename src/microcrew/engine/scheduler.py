@@ -86,7 +86,7 @@ class _Schedule:
         self.advance([plan for plan, count in self.waiting.items() if not count])
         try:
             await self.idle
-        except BaseException:
+        except (Exception, asyncio.CancelledError):
             tasks = list(self.running.values())
             for task in tasks:
                 task.cancel()
@@ -160,8 +160,9 @@ class _Schedule:
                 status = stop.status
             del self.running[plan]
             self.advance(self.end(plan, status))
+        except GeneratorExit:  # the event loop is gone
+            raise
         except BaseException as error:  # no failure of a node, but the group must not wait for ever
             if not self.idle.done():
                 self.idle.set_exception(error)
-        finally:
-            scope.slot.give()
+        scope.slot.give()
