@@ -105,3 +105,25 @@ def test_naming_the_toolkits_imports_no_extra():
     code = "import sys; from microcrew.toolkits import MCP, Data, Email, Memory, Web; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"mcp", "ddgs", "trafilatura", "onnxruntime", "apsw", "aiohttp"} & set(loaded)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_what_is_written_in_another_encoding_reads_back_the_same(root, encoding):
+    files = Files(root, encoding=encoding)
+    files.write_file("a.txt", "Café")
+    assert files.read_file("a.txt") == (root / "a.txt").read_text(encoding) == "Café"
+
+
+def test_text_that_the_encoding_lacks_leaves_the_file_as_it_was(root):
+    (root / "a.txt").write_text("old")
+    with pytest.raises(ToolError, match="cp1252, which has no '🌊'"):
+        Files(root, encoding="cp1252").write_file("a.txt", "sea 🌊")
+    assert (root / "a.txt").read_text() == "old"
+
+
+def test_a_read_only_file_is_not_replaced(root):
+    (root / "a.txt").write_text("old")
+    (root / "a.txt").chmod(0o444)
+    with pytest.raises(ToolError, match="read-only"):
+        Files(root).write_file("a.txt", "new")
+    assert (root / "a.txt").read_text() == "old"

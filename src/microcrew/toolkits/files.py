@@ -8,7 +8,7 @@ import uuid
 from pathlib import Path
 
 from microcrew.records.codec import mend
-from microcrew.records.errors import ToolError
+from microcrew.records.errors import ConfigError, ToolError
 from microcrew.tools.tool import tool
 
 MAX_BYTES = 20_000_000
@@ -19,6 +19,10 @@ class Folder:
     """A folder that no path leads out of. Hidden names are out of bounds too, since .env and .git hold keys."""
 
     def __init__(self, root: str | Path, encoding: str = "utf-8-sig", hidden: bool = False) -> None:
+        try:
+            "".encode(encoding)
+        except LookupError:
+            raise ConfigError(f'There is no encoding {encoding!r}. Give one such as "utf-8" or "cp1252".') from None
         self.root, self.encoding, self.hidden = Path(root).expanduser().resolve(), encoding, hidden
 
     def holds(self, path: Path) -> bool:
@@ -100,9 +104,17 @@ class Files:
     @tool
     def write_file(self, path: str, text: str) -> str:
         """Save text to a file, replacing what it held."""
-        file, data = self._folder.find(path), mend(text).encode()
+        file, encoding = self._folder.find(path), self._folder.encoding.removesuffix("-sig")  # no byte-order mark
+        try:
+            data = mend(text).encode(encoding)
+        except UnicodeEncodeError as error:
+            raise ToolError(
+                f"These files are {encoding}, which has no {error.object[error.start]!r}. Leave it out."
+            ) from None
         if file == self._folder.root or file.is_dir():
             raise ToolError(f"{path!r} is a folder. Give the name of a file.")
+        if file.exists() and not file.stat().st_mode & 0o222:  # a rename would replace it all the same
+            raise ToolError(f"{path!r} is read-only. Save the text under another name.")
         if len(data) > MAX_BYTES:
             raise ToolError(f"The text has {len(data):,} bytes, and the limit is {MAX_BYTES:,}. Split it.")
         draft = file.with_name(f".{uuid.uuid4().hex}.tmp")
