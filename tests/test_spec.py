@@ -364,3 +364,40 @@ def test_a_spec_survives_being_written_as_yaml(tmp_path):
         spec = parse_spec({"llm": {"model": text}, "agents": [{"name": "L", "until": text, "loop": [inner]}]})
         (tmp_path / "saved.yaml").write_text(to_yaml(spec), encoding="utf-8")
         assert parse_spec(Document(tmp_path / "saved.yaml").data) == spec
+
+
+OWN_KITS = """
+def one(x: int) -> int:
+    "Give x."
+    return x
+class Loose:
+    def __init__(self, size: int = 1, *more, **options):
+        if size < 0:
+            raise ValueError("size is too small")
+        self.tools = [one]
+made = Loose()
+"""
+
+
+def test_a_toolkit_that_takes_any_arguments_needs_none(load):
+    crew = load(agent("tools: [{'own_kits:Loose': 2}]"), ["Done."], own_kits=OWN_KITS)
+    assert crew.run().output == "Done."
+
+
+@pytest.mark.parametrize(
+    ("entry", "said"),
+    [
+        ("{'own_kits:Loose': -1}", "size is too small"),
+        ("{'own_kits:made': x}", "takes no settings"),
+        ("{ask_user: true}", "takes no settings"),
+        ("{Files: {root: ., encoding: latin-99}}", "no encoding 'latin-99'"),
+    ],
+)
+def test_a_setting_that_a_toolkit_refuses_is_a_mistake_with_a_line(load, entry, said):
+    with pytest.raises(SpecError, match=f"crew.yaml:4: .*{said}"):
+        load(agent(f"tools: [{entry}]"), own_kits=OWN_KITS)
+
+
+def test_a_choice_needs_no_description(load):
+    crew = load(agent("choices:", "  mail: for letters", "  chat:"), ["chat"])
+    assert (crew.run().output, crew.agents[0].backstory) == ("chat", "mail: for letters")

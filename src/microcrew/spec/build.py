@@ -120,7 +120,7 @@ class _Builder:
                 raise SpecError(f"All that {spec.name!r} can choose is disabled. Enable one of them.", "choices")
             agent.output = Literal[*choices]
             if isinstance(spec.choices, dict):
-                lines = [f"{choice}: {spec.choices[choice].strip()}" for choice in choices]
+                lines = [f"{choice}: {use.strip()}" for choice in choices if (use := spec.choices[choice])]
                 agent.backstory = "\n".join([agent.backstory.rstrip(), *lines]).lstrip()  # where a server caches it
         return agent
 

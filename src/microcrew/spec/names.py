@@ -20,7 +20,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from microcrew import toolkits
 from microcrew.models.llm import LLM
-from microcrew.records.errors import ConfigError, describe
+from microcrew.records.errors import ConfigError, MicrocrewError, describe
 from microcrew.spec.shape import SECRETS, LLMSpec, SpecError, mistake, unknown
 from microcrew.tools.schema import annotation
 
@@ -77,7 +77,7 @@ class Names:
             raise unknown("tool", name, [*self.granted, *([*BUILT_IN, "module:function"] if self.folder else [])], name)
         found = getattr(importlib.import_module(BUILT_IN[name]), name) if name in BUILT_IN else self.code(name)
         if not isinstance(given, dict | None):  # `Files: notes` gives the first setting
-            given = {next(iter(inspect.signature(found).parameters), ""): given}
+            given = {next(iter(_parameters(found) if isinstance(found, type) else ()), ""): given}
         settings = {key: value for key, value in (given or {}).items() if value is not None}
         only = settings.pop("only", None)
         if isinstance(found, type):
@@ -96,7 +96,7 @@ class Names:
 
     def make(self, kind: type, settings: dict[str, Any], name: str) -> Any:
         """An instance of a class, with each setting read as the type that its parameter declares."""
-        folder, parameters = self.trusted(name), inspect.signature(kind).parameters
+        folder, parameters = self.trusted(name), _parameters(kind)
         valid = [f"{key}_env" if key in SECRETS else key for key in parameters]
         arguments: dict[str, Any] = {"cwd": folder} if "cwd" in parameters else {}
         for key, value in settings.items():
@@ -109,7 +109,17 @@ class Names:
         for key, parameter in parameters.items():
             if parameter.default is parameter.empty and key not in arguments:
                 raise SpecError(f"{name} needs the setting {key!r}. Write {name}: {{{key}: ...}}.", name)
-        return kind(**arguments)
+        try:
+            return kind(**arguments)
+        except MicrocrewError:
+            raise
+        except Exception as error:
+            raise SpecError(f"Can't make {name} with these settings: {describe(error)}", name) from error
+
+
+def _parameters(kind: type) -> dict[str, inspect.Parameter]:
+    every = inspect.signature(kind).parameters
+    return {key: one for key, one in every.items() if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)}
 
 
 def _setting(kind: type, parameter: inspect.Parameter, value: Any, folder: Path, name: str) -> Any:
@@ -118,7 +128,7 @@ def _setting(kind: type, parameter: inspect.Parameter, value: Any, folder: Path,
     declared = annotation(inspect.getattr_static(kind, "__init__"), parameter.annotation)
     options = get_args(declared) if isinstance(declared, UnionType) else (declared,)
     if isinstance(value, str) and (Path in options or os.PathLike[str] in options):
-        return folder / Path(value).expanduser()
+        return folder / os.path.expanduser(value)
     errors = []
     for option in options:  # in their order, so that for `bool | str` the word true is True
         try:

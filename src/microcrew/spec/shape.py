@@ -93,7 +93,7 @@ class AgentSpec(NodeSpec):
     tools: Annotated[list[ToolEntry], _SEVERAL] = []  # type: ignore[valid-type]
     llm: Annotated[list[Model], _SEVERAL] = []  # type: ignore[valid-type]
     output: str | None = None
-    choices: list[Name] | dict[Name, str] = []
+    choices: list[Name] | dict[Name, str | None] = []
     max_rounds: int = Field(10, ge=1)
     timeout: float | None = Field(None, gt=0)
 
