@@ -272,3 +272,11 @@ def test_meta_exits_with_1_when_the_goal_is_not_met(cli, server):
     end = cli("meta", "who am I?", "--no-web", "--no-files", "--no-toolbox", "--no-ask", "--tool", "extra:getlogin")
     assert (end.code, "the verdict" in end.out) == (1, True)
     assert [tool["function"]["name"] for tool in server.requests[1]["tools"]] == ["getlogin"]
+
+
+def test_meta_goes_without_a_web_extra_that_is_only_partly_installed_unless_asked_for_it(cli, server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "trafilatura", None)
+    assert "microcrew[web]" in cli("meta", "list files", "--web").err
+    server.reply = [plan("list_files"), "none", verdict(True)]
+    assert cli("meta", "list files", "--no-toolbox").code == 0
+    assert "web_search" not in server.requests[0].prompt

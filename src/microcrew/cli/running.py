@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import json
 import os
 import sys
@@ -70,8 +69,10 @@ def meta(args: argparse.Namespace) -> int:
     from microcrew.meta import MetaAgent, Toolbox
     from microcrew.spec.names import Names
 
-    web = args.web if args.web is not None else importlib.util.find_spec("ddgs") is not None
-    tools: list[Any] = [toolkits.Web()] if web else []
+    tools: list[Any] = [toolkits.Web()] if args.web else []
+    if args.web is None:
+        with suppress(ConfigError):  # the extra is missing
+            tools.append(toolkits.Web())
     if args.files:
         tools.append(toolkits.Files(args.files, approve=not args.no_approval))
     tools += [tool for name in args.tool for tool in Names({}, Path.cwd()).tools(name)]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import re
 import socket
-import ssl
 import warnings
 from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Any
 
 from microcrew import bridge
+from microcrew.models import transport
 from microcrew.records.errors import ConfigError, ToolError, describe, require
 from microcrew.toolkits.files import part_of
 from microcrew.tools.tool import tool
@@ -93,10 +93,8 @@ class Web:
 
     async def _download(self, url: str) -> tuple[bytes, str, str | None]:
         import aiohttp
-        import certifi
 
-        tls = await bridge.call(ssl.create_default_context, cafile=os.environ.get("SSL_CERT_FILE") or certifi.where())
-        connector = aiohttp.TCPConnector(socket_factory=self._socket, ssl=tls)
+        connector = aiohttp.TCPConnector(socket_factory=self._socket, ssl=await bridge.call(transport.trusted))
         try:
             async with (
                 aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(self.timeout)) as session,

@@ -19,7 +19,7 @@ from microcrew.records.messages import Usage
 from microcrew.records.sketch import Sketch
 from microcrew.views import in_notebook
 from microcrew.views.progress import Address, walk
-from microcrew.views.words import count, dotted, duration, harmless, one_line, tokens, trouble
+from microcrew.views.words import cost, count, dotted, duration, harmless, one_line, tokens, trouble
 
 MAX_OUTPUT = 2000  # characters of an output
 SMALL_MAP, FIRST_ITEMS = 10, 2  # of a larger map, only the first items are shown line by line
@@ -163,9 +163,8 @@ class Console:
     def _show_run(self, end: events.RunFinished) -> None:
         if self._total == 1 and len(self._nodes) == 1 and end.status == "done":
             return  # the one node's line has said it all
-        requests = count(end.usage.requests, "request") * bool(end.usage.requests)
         reused = f"{count(self._reused, 'call')} reused" * bool(self._reused)
-        facts = dotted(duration(end.seconds), tokens(end.usage), requests, reused, self._saving(()))
+        facts = dotted(cost(end), reused, self._saving(()))
         body = one_line(end.error, 300) or "\n".join(f"{question.id}: {question.text}" for question in end.questions)
         self._say(*ENDINGS.get(end.status, ("!", Fore.YELLOW)), (f"Run {end.status}",), facts, body)
 

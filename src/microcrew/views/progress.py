@@ -10,7 +10,7 @@ from microcrew.records.calls import Path, address
 from microcrew.records.messages import Usage
 from microcrew.records.sketch import Sketch
 from microcrew.runtime.trace import Trace
-from microcrew.views.words import count, dotted, duration, tokens
+from microcrew.views.words import cost, dotted, duration, tokens
 
 Address = tuple[str, ...]
 
@@ -101,5 +101,4 @@ def summary(trace: Trace) -> tuple[str, str]:
     """A run's status, and what it took."""
     if not (trace.events and isinstance(end := trace.events[-1], events.RunFinished)):
         return "running", ""
-    requests = count(end.usage.requests, "request") * bool(end.usage.requests)
-    return end.status, dotted(duration(end.seconds), tokens(end.usage), requests)
+    return end.status, cost(end)

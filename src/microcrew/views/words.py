@@ -57,6 +57,11 @@ def dotted(*parts: str) -> str:
     return " · ".join(filter(None, parts))
 
 
+def cost(end: events.RunFinished) -> str:
+    requests = count(end.usage.requests, "request") * bool(end.usage.requests)
+    return dotted(duration(end.seconds), tokens(end.usage), requests)
+
+
 def trouble(event: events.Event) -> str:
     """What a wait, a retry or a fallback says. Nothing for any other event."""
     match event:
