@@ -17,7 +17,7 @@ from microcrew.models.llm import LLM, LLMLike, choose, listed
 from microcrew.models.providers import LOCAL, OLLAMA
 from microcrew.models.reading import Deltas, tidy
 from microcrew.models.route import Route
-from microcrew.models.text_protocol import converse
+from microcrew.models.text_protocol import ANSWER, converse
 from microcrew.models.trimming import Cuts, largest_part
 from microcrew.records.calls import ModelCall, Path
 from microcrew.records.errors import ConfigError, ModelError, ModelTimeout
@@ -31,7 +31,6 @@ RETRIES = {"transient": 6, "limited": 10}
 RETRIES_BEFORE_FALLBACK = 3
 # Seconds for which a run passes over a model that failed in this way, if another is listed after it.
 REST = {"transient": 30, "timeout": 30, "limited": 30, "spent": math.inf, "missing": math.inf, "denied": math.inf}
-ANSWER = "\nTool: none\n"  # where the answer begins, in a reply that the text protocol guides by a grammar
 _jitter = random.Random()  # not the shared generator, which the user may have seeded
 
 

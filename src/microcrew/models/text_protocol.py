@@ -57,6 +57,7 @@ _LESSON = (
     "print_card gave: Printed.",
     "Need: nothing more.\nTool: none\nThe cards are printed.",
 )
+ANSWER = "\nTool: none\n"  # where the answer begins, in a guided reply
 _CONTEXT = re.compile(r'<(context\d*)( from=".*")?>\n((?s:.*?))\n</\1>\n+')
 
 
