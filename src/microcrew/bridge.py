@@ -117,7 +117,7 @@ async def on_thread(send: Callable[[Job], None], fn: Callable[[], Any]) -> Any:
         except Exception as error:
             settle, outcome = future.set_exception, error
         with suppress(RuntimeError):  # the loop has closed since
-            loop.call_soon_threadsafe(lambda: future.done() or settle(outcome))
+            loop.call_soon_threadsafe(lambda: None if future.done() else settle(outcome))
 
     send(job)
     value = await future
