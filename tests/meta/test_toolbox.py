@@ -207,3 +207,18 @@ def test_written_code_reaches_no_tool_that_its_agent_lacks(box, post):
     box.add(source("return post('a')"))
     (failed,) = crew_with([box], call("job"), "ok").run()["A"].tool_calls
     assert failed.failed and "NameError" in failed.result and post.sent == []
+
+
+def test_an_indented_source_with_a_helper_and_a_union_gets_its_arguments_in_their_types(box):
+    made = box.add('''
+        def pick(table: dict[int, str], pair: tuple[int, int], mark: Union[int, str]) -> str:
+            """Pick an entry."""
+            return marked(table[1], mark) + str(isinstance(pair, tuple))
+
+        def marked(text, mark):
+            """Mark a text."""
+            return f"{text}{mark}"
+    ''')
+    assert made.run(table={"1": "é'"}, pair=[1, 2], mark="!") == "é'!True"
+    with pytest.raises(ToolError, match="getsource"):
+        box.add(len)

@@ -15,7 +15,7 @@ from microcrew import Agent, Crew, Question, Result
 from microcrew.cli.commands import load_target
 from microcrew.cli.output import DONE, EXITS, FAILED, INTERRUPTED, give, tell
 from microcrew.engine.plan import make_plan
-from microcrew.records.codec import as_text, jsonable
+from microcrew.records.codec import as_text, strict_json
 from microcrew.records.errors import ConfigError, RunError
 from microcrew.views.console import Console
 from microcrew.views.words import spelled_out
@@ -108,7 +108,7 @@ def _conduct(args: argparse.Namespace, crew: Any, inputs: Any, **options: Any) -
     if args.json:
         facts = {name: getattr(result, name) for name in ("status", "run_id", "error", "questions", "usage", "seconds")}
         nodes = {name: {"status": node.status, "output": node.output} for name, node in _nodes(result)}
-        give(args, json.dumps(jsonable({**facts, "output": output, "nodes": nodes})))
+        give(args, json.dumps(strict_json({**facts, "output": output, "nodes": nodes})))
     elif result.status == "done":
         give(args, as_text(output))
     if result.status != "done":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import keyword
 import re
+import shutil
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence, Sized
 from typing import Any
@@ -73,7 +74,10 @@ class Bench:
         def update_toolbox(name: str, code: str | None) -> None:
             if source:
                 self.box._keep(source)
-            elif (self.box.folder / f"{name}.py").exists():
+            elif (file := self.box.folder / f"{name}.py").exists():
+                # A model decided this, and the tool may be the user's own work.
+                (self.box.folder / ".removed").mkdir(exist_ok=True)
+                shutil.copy(file, self.box.folder / ".removed")
                 self.box.remove(name)
 
         value_of(await calls.use(tool(update_toolbox), name=name, code=source and source.text))

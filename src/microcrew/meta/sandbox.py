@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from microcrew.meta.source import Source
 from microcrew.records.calls import ToolResult
-from microcrew.records.codec import clip, jsonable
+from microcrew.records.codec import clip
 from microcrew.records.errors import ToolError, require
 
 MAX_OUTPUT = 100_000  # characters of a result, of what is printed, and of the arguments of a call to another tool
@@ -72,7 +72,8 @@ def program(source: Source, arguments: dict[str, Any] | None) -> str:
     """The code to run after the prelude. It leaves the value in `_output`."""
     if arguments is None:
         return f"{source.text}\n_output = 'null'\n"
-    return f"{source.code}\n_output = _dump({source.name}(**_json.loads({json.dumps(jsonable(arguments))!r})))\n"
+    # The arguments are validated plain values. As literals they keep their tuples and their keys' types.
+    return f"{source.code}\n_output = _dump({source.name}(**{arguments!a}))\n"
 
 
 def read_output(text: object) -> Any:

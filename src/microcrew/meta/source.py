@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import ast
 import builtins
+import functools
+import operator
 import re
+import textwrap
 from dataclasses import dataclass
 from inspect import Parameter, Signature
 from typing import Any, Literal
@@ -31,13 +34,16 @@ class Source:
 
 
 def read_source(text: str, name: str | None = None) -> Source:
-    """The tool is the function of that name, or else the last whose name has no leading underscore."""
-    text = text.replace("\r\n", "\n").strip("\n\ufeff").rstrip() + "\n"
+    """The tool is the function of that name, or else the last documented one that no other function calls."""
+    if not isinstance(text, str):
+        raise ToolError(f"A tool's source is text, not {type(text).__name__}. Try inspect.getsource(function).")
+    text = textwrap.dedent(text.replace("\r\n", "\n").strip("\ufeff")).strip("\n").rstrip() + "\n"
     tree = _parse(text)
     functions = [f for f in tree.body if isinstance(f, ast.FunctionDef) and NAME.fullmatch(f.name)]
     if not (functions := [f for f in functions if name in (None, f.name)]):
         raise ToolError(f"The source must define a function: def {name or 'name'}(...).")
-    function = functions[-1]
+    helpers = {called for f in functions for called in _called(f) - {f.name}}
+    function = max(reversed(functions), key=lambda f: (bool(ast.get_docstring(f)), f.name not in helpers))
     if not (doc := ast.get_docstring(function)):
         raise ToolError(f"{function.name} has no docstring. Add one that says what it does.")
     loose = [part for part in tree.body if not isinstance(part, ast.FunctionDef | ast.ClassDef)]
@@ -98,5 +104,7 @@ def _type(node: ast.expr | None) -> Any:
             parts, head = inner.elts if isinstance(inner, ast.Tuple) else [inner], ast.unparse(outer).split(".")[-1]
             if head == "Literal" and all(isinstance(part, ast.Constant) for part in parts):
                 return Literal[*(getattr(part, "value", None) for part in parts)]
+            if head == "Union":
+                return functools.reduce(operator.or_, map(_type, parts))
             return _type(inner) | None if head == "Optional" else _TYPES[head][*map(_type, parts)]
     return _TYPES[ast.unparse(node).removeprefix("typing.") if node else ""]

@@ -8,7 +8,7 @@ from enum import Enum
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from microcrew.records.events import Event, RunFinished
+from microcrew.records.events import KINDS, Event, RunFinished
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter, ValidationError
@@ -59,6 +59,11 @@ def jsonable(value: Any) -> Any:
         return str(value)
 
 
+def strict_json(value: Any) -> Any:
+    """As other programs read JSON: with no NaN, and no half of a surrogate pair."""
+    return json.loads(mend(json.dumps(jsonable(value), ensure_ascii=False)), parse_constant=lambda _: None)
+
+
 def adapter(kind: type[T]) -> TypeAdapter[T]:
     """The validator that turns JSON values back into one of our records."""
     key: Any = kind
@@ -78,10 +83,7 @@ def dump_event(event: Event) -> dict[str, Any]:
 
 
 def load_event(data: dict[str, Any]) -> Event:
-    return adapter(_EVENTS[data["kind"]]).validate_python(data)
-
-
-_EVENTS = {kind.kind: kind for kind in Event.__subclasses__()}
+    return adapter(KINDS[data["kind"]]).validate_python(data)
 
 
 def problems(error: ValidationError) -> str:

@@ -176,3 +176,6 @@ class RunFinished(Event):
     usage: Usage = field(default_factory=Usage)
     questions: tuple[Question, ...] = ()
     result: Any = field(default=None, repr=False, compare=False)
+
+
+KINDS = {kind.kind: kind for kind in Event.__subclasses__()}

@@ -15,7 +15,7 @@ from starlette.exceptions import HTTPException
 
 from microcrew.crew import Crew
 from microcrew.records.calls import Question
-from microcrew.records.codec import as_text, dump_event, mend, problems
+from microcrew.records.codec import dump_event, mend, problems, strict_json
 from microcrew.records.errors import GraphError, MicrocrewError
 from microcrew.records.events import Event
 from microcrew.records.messages import Usage
@@ -182,13 +182,10 @@ def _run_routes(service: Service) -> APIRouter:
 
 def _state(job: Job) -> RunState:
     state = {"run_id": job.run_id, "session_id": job.session, "status": job.status, "questions": job.questions}
-    return RunState(**_plain(state | {name: getattr(job.end, name, None) for name in ("output", "error", "usage")}))
+    return RunState(
+        **strict_json(state | {name: getattr(job.end, name, None) for name in ("output", "error", "usage")})
+    )
 
 
 def _frame(event: Event) -> str:
-    return f"event: {event.kind}\ndata: {json.dumps(_plain(dump_event(event)))}"
-
-
-def _plain(fields: dict[str, Any]) -> Any:
-    """As strict JSON has it: with no NaN, and no half of a surrogate pair."""
-    return json.loads(as_text(fields), parse_constant=lambda _: None)
+    return f"event: {event.kind}\ndata: {json.dumps(strict_json(dump_event(event)))}"

@@ -75,7 +75,8 @@ def _source(fn: Any) -> str:
     if not callable(fn):
         return fn if isinstance(fn, str) else ""
     fn = inspect.unwrap(fn.func if isinstance(fn, functools.partial) else fn)
-    return _text_of(getattr(fn, "__code__", None))
+    # With its name, which is all that tells one condition in YAML from another.
+    return getattr(fn, "__name__", "") + _text_of(getattr(fn, "__code__", None))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -16,7 +16,7 @@ from microcrew.engine.slots import Slot
 from microcrew.models.client import Models
 from microcrew.records.calls import Call, Question
 from microcrew.records.errors import NodeError
-from microcrew.records.events import Event
+from microcrew.records.events import KINDS
 from microcrew.runtime.journal import Journal, Recorded
 from microcrew.runtime.outcomes import load_outcome
 from microcrew.runtime.runtime import Runtime, _Tally
@@ -27,8 +27,6 @@ from microcrew.temporal.wire import Job, Outcome, Start
 CHUNK = 100  # items of a map in one child workflow
 MAX_INLINE = 500  # items of smaller maps that one workflow runs itself
 MAX_CHILDREN = 1_000
-
-_EVENTS = {kind.kind: kind for kind in Event.__subclasses__()}
 
 
 class Notes:
@@ -79,7 +77,7 @@ class WorkflowRuntime(Runtime):
         finally:
             self.post.shelf.pop(request.number, None)
         for kind, fields in self.values.loads(outcome.events):
-            self.emit(_EVENTS[kind], call.path, *fields)
+            self.emit(KINDS[kind], call.path, *fields)
         if outcome.text is None:
             raise self.values.loads(outcome.error)
         self.notes.executed.add(key)
