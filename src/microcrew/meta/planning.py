@@ -11,10 +11,13 @@ from microcrew.meta import prompts
 from microcrew.spec import CrewSpec, build_crew, parse_spec
 
 
+Name = Annotated[str, Field(min_length=1, max_length=40)]
+
+
 class Part(BaseModel):
-    name: str = Field(min_length=1, max_length=40)
+    name: Name
     depends_on: list[str]
-    role: str
+    role: str = Field(max_length=200)
     task: str = Field(min_length=1)
     tools: list[str]
 
@@ -27,7 +30,11 @@ class Verdict(BaseModel):
 def plan_type(tools: Sequence[str], max_agents: int) -> Any:
     """The planner's `output=`. It is flat and bounded, and the tools are an enum, which a grammar can enforce."""
     named: Any = list[Literal[*tools]] if tools else list[str]  # type: ignore[valid-type]
-    part: Any = create_model("Part", __base__=Part, tools=(named, Field(max_length=len(tools))))
+    fields: Any = {
+        "tools": (named, Field(max_length=len(tools))),
+        "depends_on": (list[Name], Field(max_length=max_agents)),
+    }
+    part: Any = create_model("Part", __base__=Part, **fields)
     check = AfterValidator(lambda parts: _checked(parts, tools))
     parts = Annotated[list[part], Field(min_length=1, max_length=max_agents), check]
     return create_model("Plan", agents=(parts, ...))

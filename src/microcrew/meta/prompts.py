@@ -29,11 +29,16 @@ PLAN_EXAMPLES = (
         ("Finder", [], "researcher", "Look up the weather in Oslo.", ["get_weather"]),
         ("Sender", ["Finder"], "assistant", "Text the weather.", ["send_text"]),
     ),
-    *_example("get_weather\nsend_text", "Name a fruit.", ("Thinker", [], "expert", "Name a fruit.", [])),
     *_example(
         "play_song\nmake_tool",
-        "Work out the 90th Fibonacci number.",
-        ("Coder", [], "programmer", "Make a tool for Fibonacci numbers, and call it with 90.", ["make_tool"]),
+        "Count the vowels in Mississippi.",
+        ("Coder", [], "programmer", "Count the vowels in Mississippi.", ["make_tool"]),
+    ),
+    *_example("get_weather\nsend_text", "Name a fruit.", ("Thinker", [], "expert", "Name a fruit.", [])),
+    *_example(
+        "get_weather\nfind_song\nplay_song\nmake_tool",
+        "Find a waltz and play it.",
+        ("Worker", [], "assistant", "Find a waltz and play it.", ["find_song", "play_song"]),
     ),
 )
 
