@@ -2,7 +2,7 @@
 
     python benchmarks/meta_goals.py [--llm local] [NUMBER ...]
 
-Each goal gets a new folder, a search engine on loopback, one plan, 15 requests, and nobody to ask.
+Each goal gets a new folder, a search engine on loopback, one plan, 15 requests of 400 tokens, and nobody to ask.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from microcrew import Budget, RunError
+from microcrew import LLM, Budget, RunError
 from microcrew.meta import MetaAgent
 from microcrew.toolkits import Files, Web
 
@@ -41,7 +41,7 @@ def attempt(llm: str, goal: str, file: str | None, pattern: str, verbose: bool) 
             Path(folder, name).write_text(text)
         web = Web(search_url=site.search_url)  # only the search, since a model may invent any address to fetch
         tools, budget = [web.web_search, Files(folder)], Budget(requests=15)
-        meta = MetaAgent(tools, llm, ask=False, max_plans=1, budget=budget, verbose=verbose)
+        meta = MetaAgent(tools, LLM(llm, max_tokens=400), ask=False, max_plans=1, budget=budget, verbose=verbose)
         try:
             result = meta.run(goal)
         except RunError as error:
