@@ -106,3 +106,11 @@ def test_a_stored_run_resumes_without_paying_again_though_the_toolbox_has_change
     result = again.run("Post.", run_id="r", answers={paused.questions[0].id: True})
     assert (result.output, sent) == ("All done.", ["49"])
     assert [request.agent for request in again.llm.requests] == ["W", "Judge"]
+
+
+def test_a_forgotten_import_is_added_and_a_hopeless_tool_is_not_tried_twice():
+    hopeless = [call("make_tool", name="never", purpose=f"Try {n}.") for n in (1, 2)]
+    written = [code("square", "return math.prod([n, n])"), "No."]
+    script = {"Planner": ALONE, "W": [MAKE, call("square", n=9), *hopeless, "ok"], "Toolmaker": written}
+    _, used, _, again = meta_with(script, max_repairs=0).run("Square 9.")["W"].tool_calls
+    assert used.result == "81" and "could not be made to work" in again.result

@@ -14,6 +14,7 @@ from microcrew.engine.react import react
 from microcrew.engine.scope import Scope, Upstream
 from microcrew.engine.toolset import Delegate
 from microcrew.meta import prompts
+from microcrew.meta.sandbox import MODULES
 from microcrew.meta.source import NAME, Source, read_source
 from microcrew.meta.toolbox import Toolbox
 from microcrew.meta.written import Calls, Own, Refused, reachable, value_of
@@ -40,6 +41,7 @@ class Bench:
         self.box, self.granted, self.before, self.max_repairs = box, granted, before, max_repairs
         self.changes: Changes = {}
         self.repairs: Counter[str] = Counter()
+        self.hopeless: set[str] = set()
 
     @property
     def sources(self) -> dict[str, Source]:
@@ -57,6 +59,8 @@ class Bench:
             raise ToolError(f"{name!r} can't name a Python function. Give a name such as count_words.")
         if name in (*self.granted, *ACTIONS, *calls.scope.plan.node._toolset()):
             raise ToolError(f"There is a tool named {name} already. Call it, or choose another name.")
+        if name in self.hopeless:
+            raise ToolError(f"{name} could not be made to work. Do without it, or say that you can't.")
         await _Toolmaker(self, name, purpose, "", "").work_for(calls)
         return f"Made {name}. Call it now."
 
@@ -129,7 +133,7 @@ class _Toolmaker(Node):
         while not code or bench.repairs[name] < bench.max_repairs:
             bench.repairs[name] += bool(code)
             reply = await react(scope, [rules, Message("user", prompts.write(name, self.purpose, code, problem))], 1)
-            code = "\n".join(re.findall(r"^```[^\n]*\n(.*?)^```", reply, re.DOTALL | re.MULTILINE)) or reply
+            code = _code_in(reply)
             try:
                 source = read_source(code, name)
                 if source.code == source.text:
@@ -142,6 +146,14 @@ class _Toolmaker(Node):
             else:
                 await bench.change(calls, name, source)
                 return source.text
+        bench.hopeless.add(name)
         if name in bench.sources:
             await bench.change(calls, name, None)
         raise ToolError(f"{name} still fails after {bench.max_repairs} repairs, and is removed. {problem}")
+
+
+def _code_in(reply: str) -> str:
+    """The code blocks of a reply, with the imports that it forgot: a small model can't mend that even when told."""
+    code = "\n".join(re.findall(r"^```[^\n]*\n(.*?)^```", reply, re.DOTALL | re.MULTILINE)) or reply
+    used = [name for name in sorted(MODULES) if re.search(rf"(?<![\w.]){name}\.\w", code)]
+    return "".join(f"import {name}\n" for name in used if not re.search(rf"\bimport\b.*\b{name}\b", code)) + code

@@ -10,7 +10,6 @@ from pydantic import AfterValidator, BaseModel, Field, create_model
 from microcrew.meta import prompts
 from microcrew.spec import CrewSpec, build_crew, parse_spec
 
-
 Name = Annotated[str, Field(min_length=1, max_length=40)]
 
 
