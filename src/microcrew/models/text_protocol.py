@@ -67,7 +67,9 @@ async def converse(call: ModelCall, send: Send, constrain: bool) -> Reply:
     if not (constrain and call.tools):
         return await send(plain, {"stop": ["<tool_response>"]})
     reply = _read(await send(plain, {"grammar": grammar(call.tools)}))
-    if any((new.name, new.arguments) in _succeeded(call.messages) for new in reply.message.tool_calls):
+    calls = tuple(_without_inventions(new, call) for new in reply.message.tool_calls)
+    reply = replace(reply, message=replace(reply.message, tool_calls=calls))
+    if any((new.name, new.arguments) in _succeeded(call.messages) for new in calls):
         # A small model repeats itself when it has nothing left to do, and a repeat might send an email twice.
         answer = _read(await send(plain, {"grammar": grammar(())}))
         return replace(answer, usage=reply.usage + answer.usage)
@@ -158,6 +160,20 @@ def _read(reply: Reply) -> Reply:
     need, name, rest = found.groups()
     content, calls = (rest, ()) if name == "none" else ("", (tool_call(name, rest),))
     return replace(reply, message=Message("assistant", content, calls, reasoning=need))
+
+
+def _without_inventions(new: ToolCall, call: ModelCall) -> ToolCall:
+    """A small model fills in options that nobody asked for, such as a unit. The default is the better guess."""
+    required = [name for tool in call.tools if tool.name == new.name for name in tool.parameters.get("required", ())]
+    said = " ".join(message.content for message in call.messages)
+
+    def invented(value: Any) -> bool:
+        if not (isinstance(value, str) and value.isascii() and value.isalpha()):
+            return False
+        # Loosely, so that "km" counts as said in "kilometres", and "monthly" in "month".
+        return not re.search(r"(?<![a-z])" + "[a-z]{0,8}".join(value[:4]), said, re.IGNORECASE)
+
+    return replace(new, arguments={k: v for k, v in new.arguments.items() if k in required or not invented(v)})
 
 
 def _succeeded(messages: Iterable[Message]) -> list[tuple[str, dict[str, Any]]]:
