@@ -24,7 +24,7 @@ def convert(sources: Mapping[str, Path], target: Path) -> None:
     gguf = require("gguf", "local")
     config, settings, tokenizer = (json.loads(sources[name].read_bytes()) for name in SOURCES[:3])
     writer = gguf.GGUFWriter(target, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, config)
     _add_tokenizer(writer, config, tokenizer)
@@ -38,8 +38,8 @@ def convert(sources: Mapping[str, Path], target: Path) -> None:
         if count := heads.get(name.split(".")[-2]):
             # llama.cpp rotates neighbouring rows of a head, where transformers pairs its two halves.
             weights = weights.reshape(count, 2, -1, weights.shape[1]).swapaxes(1, 2).reshape(weights.shape)
-        # Four bits are about twice as fast as eight on a CPU. The embeddings, which also pick each word, keep eight.
-        kind = gguf.GGMLQuantizationType["F32" if weights.ndim == 1 else "Q8_0" if "embed" in name else "Q4_0"]
+        # At four bits a model this small writes faster, but reads no faster, and invents arguments.
+        kind = gguf.GGMLQuantizationType["F32" if weights.ndim == 1 else "Q8_0"]
         writer.add_tensor(names.get_name(name, (".weight",)), gguf.quantize(weights, kind), raw_dtype=kind)
     try:
         writer.write_header_to_file()

@@ -114,6 +114,7 @@ def _serve(llama: ModuleType, path: Path, key: str) -> Any:
     params.ui = params.endpoint_slots = params.warmup = False
     params.verbosity = -1
     params.n_ctx, params.n_parallel = WINDOW, 1
+    params.flash_attn_type = 0  # off: on a CPU it nearly halves the speed of writing after a long prompt
     params.n_predict = 2048  # a small model that is caught in a loop would otherwise fill the window
     params.cache_ram_mib = 1024  # keeps the prompts of agents that take turns, so that none is read twice
     try:
