@@ -98,6 +98,33 @@ def test_json_stays_clean_whatever_the_crew_prints_and_env_files_are_read(server
     assert err.count("noise") == 3
 
 
+@pytest.mark.parametrize(
+    ("line", "value"),
+    [
+        ("export TEST_COLOUR = deep teal  # a note", "deep teal"),
+        ("# a note\n\nTEST_COLOUR=a#b=$c", "a#b=$c"),
+        ('TEST_COLOUR=" a # b" # a note', " a # b"),
+        ("TEST_COLOUR='é\"'", 'é"'),
+        ("TEST_COLOUR= # none yet", ""),
+    ],
+)
+def test_an_env_file_is_read_as_people_write_it(cli, monkeypatch, line, value):
+    monkeypatch.setattr(os, "environ", {**os.environ, "TEST_SET": "before"})
+    Path(".env").write_text(f"{line}\nTEST_SET=after", encoding="utf-8")
+    assert cli(*RUN).code == 0
+    assert (os.environ["TEST_COLOUR"], os.environ["TEST_SET"]) == (value, "before")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("KEY=s3cret".encode("utf-16"), "UTF-8"), (b"\nKEY: s3cret", "line 2"), (b'KEY="s3cret', "line 1")],
+)
+def test_a_bad_env_file_is_named_and_never_shown(cli, content, cause):
+    Path(".env").write_bytes(content)
+    ran = cli(*RUN)
+    assert (ran.code, ".env" in ran.err, cause in ran.err, "s3cret" in ran.err) == (2, True, True, False)
+
+
 def test_a_failed_run_exits_with_1_and_resumes_without_paying_twice(cli, server):
     server.reply = ["a poem", error(400, "the service says no"), "splendid", "again"]
     stored = (*RUN, "--store", "runs.db", "--run-id", "r1", "--quiet")

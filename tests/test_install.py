@@ -62,6 +62,6 @@ def test_the_readmes_first_command_saves_the_translators_poem(tmp_path):
         return re.findall(r"\w+", text)
 
     poem = words((tmp_path / "poem.txt").read_text(encoding="utf-8"))
-    translated = re.search(r"(?s)Translator done.*?\n(.*?)\n[^\n]*Writer", printed)[1]
+    translated = re.search(r"(?s)Translator +done.*?\n(.*?)\n[^\n]*Writer", printed)[1]
     assert poem == words(translated)
     assert len({"el", "la", "las", "los", "de", "del", "en", "y", "mar", "un", "una"} & set(map(str.lower, poem))) >= 3

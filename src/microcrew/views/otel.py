@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from microcrew.engine.toolset import tool_name
 from microcrew.models.providers import PROVIDERS
 from microcrew.records import events
 from microcrew.records.calls import Path, address, label
@@ -30,6 +31,7 @@ class _Run:
     session: str | None = None
     open: dict[tuple[Path, Any], Span] = field(default_factory=dict)
     calls: dict[Path, list[str]] = field(default_factory=dict)  # the ids of each node's tool calls, in order
+    unanswered: dict[Path, dict[str, str]] = field(default_factory=dict)  # the tool of each call that may start a node
     history: dict[Path, tuple[Message, ...]] = field(default_factory=dict)
 
 
@@ -71,11 +73,14 @@ class Spans:
                 self._end(run, event, MODEL, self._about_reply(event.reply, event.reused))
             case events.ToolStarted():
                 run.calls.setdefault(path, []).append(event.call_id)
+                if event.arguments.keys() == {"message"}:
+                    run.unanswered.setdefault(path, {})[event.call_id] = event.name
                 span = self._start(run, event, (event.call_id,), run.open.get((path, None)), "execute_tool", event.name)
                 call = {"name": event.name, "type": "function", "call.id": event.call_id}
                 call |= {"call.arguments": as_text(event.arguments)} if self._content else {}
                 span.set_attributes({f"gen_ai.tool.{key}": value for key, value in call.items()})
             case events.ToolFinished():
+                run.unanswered.get(path, {}).pop(event.call_id, None)
                 result = {"gen_ai.tool.call.result": event.result} if self._content else {}
                 error = event.result if event.failed else None
                 self._end(run, event, (event.call_id,), {"microcrew.reused": event.reused, **result}, error)
@@ -97,8 +102,10 @@ class Spans:
         path, name = event.path, str(event.path[-1])
         around = path[:-2] if len(path) > 1 and isinstance(path[-2], int) else path[:-1]
         parent = run.open.get((around, None))
-        if calls := run.calls.get(around) if around != path[:-1] else None:  # it serves as a tool
-            parent = run.open.get((around, (calls[int(path[-2]) - 1],)), parent)
+        if around != path[:-1] and (calls := run.unanswered.get(around)):  # it serves as a tool
+            call_id = min(calls, key=lambda key: calls[key] != tool_name(name))  # one that is renamed: the oldest call
+            del calls[call_id]
+            parent = run.open.get((around, (call_id,)), parent)
         chains = (chain for chain in run.shape.chains.get(name, ()) if tuple(n.name for n in chain) == address(path))
         kind = next((chain[-1].kind for chain in chains), "agent")
         if kind in ("agent", "remote", "meta"):
