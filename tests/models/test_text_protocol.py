@@ -1,3 +1,5 @@
+from typing import Literal
+
 import pytest
 
 from microcrew import Agent, Crew, tool
@@ -63,7 +65,29 @@ def test_each_guided_request_extends_the_last_so_that_the_server_reads_nothing_t
     server.reply = [ADD, ANSWER]
     run("local")
     first, second = (request["messages"] for request in server.requests)
-    assert second == [*first, {"role": "assistant", "content": ADD}, {"role": "user", "content": "add gave: 3"}]
+    result = "add gave: 3\n\nWhat is left of the task: Add 1 and 2."
+    assert second == [*first, {"role": "assistant", "content": ADD}, {"role": "user", "content": result}]
+
+
+def test_only_the_first_guided_turn_is_tilted_towards_no_tool(server):
+    server.reply = [ADD, ANSWER]
+    run("local")
+    assert [request.get("logit_bias") for request in server.requests] == [[[" none", 2]], None]
+
+
+def test_a_choice_is_asked_for_as_a_sentence_and_only_its_word_is_the_output(server, tmp_path):
+    server.reply = 'The best answer is "odd "one"'
+    with Crew(llm="local", verbose=False) as crew:
+        Agent("A", "You sort.", "Is 3 odd?", output=Literal["odd", 'odd "one"'])
+    *events, last = crew.stream()
+    assert last.result.output == 'odd "one"'
+    assert [event.text for event in events if event.kind == "text_delta"] == ['odd "one"']
+    [request] = server.requests
+    assert request["grammar"] == r'root ::= "The best answer is \"" ("odd" | "odd \"one\"")'
+    assert "response_format" not in request
+    assert [message["role"] for message in request["messages"]] == ["user"]
+    last.result.report(tmp_path / "run.html")
+    assert "You sort.\n\nIs 3 odd?" in (tmp_path / "run.html").read_text(encoding="utf-8")
 
 
 def test_a_repeat_of_a_call_that_worked_is_not_run_and_an_answer_is_asked_for(server):

@@ -33,6 +33,10 @@ def grammar(tools: Sequence[ToolSpec]) -> str:
     return rf'root ::= "Need: " {need} "\nTool: " ({choices}){_JSON}'
 
 
+def one_of(opening: str, words: Sequence[str]) -> str:
+    return f"root ::= {_literal(opening)} ({' | '.join(map(_literal, words))})"
+
+
 def _rule(schema: Any) -> str:
     """Names, types and enums are enforced. Finer rules are left to the tool, which reports a breach."""
     if not isinstance(schema, dict):

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import json
 import re
+import textwrap
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from microcrew.models.grammar import grammar
+from microcrew.models.grammar import grammar, one_of
 from microcrew.models.reading import tool_call
 from microcrew.records.calls import ModelCall
 from microcrew.records.messages import Message, Reply, ToolCall, ToolSpec
@@ -23,38 +24,46 @@ Send = Callable[[ModelCall, dict[str, Any]], Awaitable[Reply]]
 _TAG_RULES = """To call a tool, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>
 Its result comes back in <tool_response>. When the task is done, or no tool fits it, answer in plain text."""
 
+_LEFT = "\n\nWhat is left of the task: "  # after each result, or a small model goes on to try its other tools
+# A small model leans towards any tool. On the tuning tasks, its needless first calls won by under 2 in log-odds.
+_DOUBT = [[" none", 2]]
+_CHOICE = 'The best answer is "'  # made to open with a bare word, it picks by the word's look
+
 # Each turn here settles a choice that small models get wrong. It opens every guided prompt, so it is read only once.
 _LESSON = (
     "Do each task, with its tools or without. Use a tool only if it does what the task asks. "
     "Never guess an argument that another tool can give you.",
     "Tools:\n- hotel_prices(town: string): Get hotel prices in a town.\n\nTask: Which river runs through Vienna?",
-    "Need: geography knowledge.\nTool: none\nThe Danube runs through Vienna.",
+    "Need: geography knowledge, which I have myself.\nTool: none\nThe Danube runs through Vienna.",
+    "Task: Say 'thank you' in German.",
+    "Need: translation, which I can do myself.\nTool: none\nDanke.",
     "Tools:\n- track_flight(code: string): Get the arrival time of a flight.\n"
     "- find_flight(passenger: string): Find the flight that a passenger is on.\n\nTask: When does Li Wei land?",
     'Need: the flight code, which is not given, then its arrival time.\nTool: find_flight {"passenger": "Li Wei"}',
-    "find_flight gave: KL605",
+    f"find_flight gave: KL605{_LEFT}When does Li Wei land?",
     'Need: the arrival time of KL605.\nTool: track_flight {"code": "KL605"}',
-    "track_flight gave: 14:20",
+    f"track_flight gave: 14:20{_LEFT}When does Li Wei land?",
     "Need: nothing more.\nTool: none\nLi Wei lands at 14:20.",
-    "Tools:\n- tile_count(area: number, spare?: integer): Calculate how many tiles cover an area.\n"
-    "- room_area(room: string): Get the area of a room.\n\nTask: How many tiles cover 12 square metres?",
-    'Need: the number of tiles for the given area.\nTool: tile_count {"area": 12}',
-    "tile_count gave: 134",
-    "Need: nothing more.\nTool: none\nIt takes 134 tiles.",
+    "Tools:\n- tile_count(area: number, pattern?: string, spare?: integer): Calculate how many tiles cover an area.\n"
+    "- room_area(room: string): Get the area of a room.\n\n"
+    "Task: How many tiles cover 12 square metres, with six to spare?",
+    'Need: the number of tiles for the given area.\nTool: tile_count {"area": 12, "spare": 6}',
+    f"tile_count gave: 140{_LEFT}How many tiles cover 12 square metres, with six to spare?",
+    "Need: nothing more.\nTool: none\nIt takes 140 tiles.",
     "Tools:\n- play_song(song_id: integer): Play a song.\n- search_song(title: string): Get the id of a song.\n\n"
     "Task: Suggest a name for a jazz band.",
-    "Need: creative writing.\nTool: none\nThe Blue Hours.",
+    "Need: creative writing, which I can do myself.\nTool: none\nThe Blue Hours.",
     "Task: Play Clair de Lune.",
     'Need: the song id, which is not given, then playing it.\nTool: search_song {"title": "Clair de Lune"}',
-    "search_song gave: 88",
+    f"search_song gave: 88{_LEFT}Play Clair de Lune.",
     'Need: playing song 88.\nTool: play_song {"song_id": 88}',
-    "play_song gave: Done.",
+    f"play_song gave: Done.{_LEFT}Play Clair de Lune.",
     "Need: nothing more.\nTool: none\nClair de Lune is playing.",
     "Tools:\n- print_card(words: string, copies: integer): Print a card.\n\n"
     'Text from "Chef": "Crème brûlée,\\nor a café noir.\\nBon appétit!"\n\nTask: Print the menu on 2 cards.',
     'Need: printing the given text.\nTool: print_card {"words": "Crème brûlée,\\nor a café noir.\\nBon appétit!", '
     '"copies": 2}',
-    "print_card gave: Printed.",
+    f"print_card gave: Printed.{_LEFT}Print the menu on 2 cards.",
     "Need: nothing more.\nTool: none\nThe cards are printed.",
 )
 ANSWER = "\nTool: none\n"  # where the answer begins, in a guided reply
@@ -64,9 +73,13 @@ _CONTEXT = re.compile(r'<(context\d*)( from=".*")?>\n((?s:.*?))\n</\1>\n+')
 async def converse(call: ModelCall, send: Send, constrain: bool) -> Reply:
     """One turn of a conversation with tools. `constrain` says that the server is our own llama.cpp."""
     plain = as_text_protocol(call, constrain)
+    if constrain and (words := _choices(call)):
+        reply = await send(plain, {"grammar": one_of(_CHOICE, words)})
+        return replace(reply, message=replace(reply.message, content=reply.message.content.removeprefix(_CHOICE)))
     if not (constrain and call.tools):
         return await send(plain, {"stop": ["<tool_response>"]})
-    reply = _read(await send(plain, {"grammar": grammar(call.tools)}))
+    doubt = {"logit_bias": _DOUBT} if call.messages[-1].role == "user" else {}
+    reply = _read(await send(plain, {"grammar": grammar(call.tools)} | doubt))
     calls = tuple(_without_inventions(new, call) for new in reply.message.tool_calls)
     reply = replace(reply, message=replace(reply.message, tool_calls=calls))
     if any((new.name, new.arguments) in _succeeded(call.messages) for new in calls):
@@ -81,9 +94,18 @@ def as_text_protocol(call: ModelCall, constrain: bool = False) -> ModelCall:
     turns = _guided(call) if constrain and call.tools else _tagged(call)
     if constrain and not call.tools:
         turns = (replace(turn, content=_untagged(turn.content)) if turn.role == "user" else turn for turn in turns)
+    if constrain and _choices(call):  # it heeds a description of the choices more when the user gives it
+        turns = (replace(turn, role="user") if turn.role == "system" else turn for turn in turns)
+        call = replace(call, schema=None)
     # Many chat templates insist that the roles alternate.
     merged = (Message(role, "\n\n".join(m.content for m in same)) for role, same in groupby(turns, lambda m: m.role))
     return replace(call, messages=tuple(merged), tools=())
+
+
+def _choices(call: ModelCall) -> list[str]:
+    """The words of which the answer must be one, if it must."""
+    words = (call.schema or {}).get("enum", [])
+    return words if all(isinstance(word, str) for word in words) else []
 
 
 def _tagged(call: ModelCall) -> Iterable[Message]:
@@ -106,11 +128,13 @@ def _guided(call: ModelCall) -> Iterable[Message]:
         yield Message("user" if index % 2 else "assistant" if index else "system", text)
     yield from (Message("user", message.content) for message in call.messages if message.role == "system")
     yield Message("user", "\n".join(["Tools:", *map(_signature, call.tools)]))
+    task = ""
     for message in call.messages:
         if message.role == "user":
+            task = textwrap.shorten(_split(message.content)[1], 300)
             yield Message("user", _task(message.content))
         elif message.role == "tool":
-            yield Message("user", f"{message.name} gave: {message.content}")
+            yield Message("user", f"{message.name} gave: {message.content}{_LEFT}{task}")
         elif message.role == "assistant":
             calls = [f"Tool: {c.name} {_json(c.arguments)}" for c in message.tool_calls]
             need = message.reasoning.partition("\n")[0] or ("a tool." if calls else "nothing more.")

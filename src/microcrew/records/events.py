@@ -57,6 +57,7 @@ class ModelStarted(Event):
     model: str
     messages: tuple[Message, ...]
     tools: tuple[ToolSpec, ...] = ()
+    schema: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

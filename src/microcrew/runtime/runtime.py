@@ -120,7 +120,7 @@ class Runtime:
             if not (reused := outcome is not MISSING):
                 self._admit(call)
             if isinstance(call, ModelCall):
-                self.emit(events.ModelStarted, call.path, name, call.messages[call.known :], call.tools)
+                self.emit(events.ModelStarted, call.path, name, call.messages[call.known :], call.tools, call.schema)
             if not reused:
                 self.tally(call.path, NOTHING, reused=False)
                 outcome = await self._fresh(call, by, key)

@@ -138,7 +138,8 @@ def _transcript(own: list[events.Event]) -> Iterator[str]:
     for n, event in enumerate(own):
         match event:
             case events.ModelStarted():
-                number, call = number + 1, ModelCall(event.path, call.messages + event.messages, event.tools)
+                number += 1
+                call = ModelCall(event.path, call.messages + event.messages, event.tools, event.schema)
                 before = replace(sent, messages=(*sent.messages, reply.message))
                 reply = next((later.reply for later in own[n:] if isinstance(later, events.ModelFinished)), reply)
                 sent = as_text_protocol(call, reply.model.split(":")[0] == LOCAL.name) if reply.by_text else call
