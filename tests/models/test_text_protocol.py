@@ -139,3 +139,12 @@ def test_an_optional_word_is_passed_on_only_if_somebody_said_it(server, task, un
     server.reply = ['Need: it.\nTool: distance {"country": "Italy", "unit": "km"}', ANSWER]
     Agent("A", "", task, tools=distance, llm="local").run(verbose=False)
     assert got == [("Italy", unit)]
+
+
+def test_an_optional_argument_written_as_null_takes_its_default_and_is_shown_again_as_written(server):
+    call = 'Need: the sum.\nTool: add {"a": 1, "b": null}'
+    server.reply = [call, ANSWER]
+    assert [call.arguments for call in run("local").tool_calls] == [{"a": 1}]
+    *_, shown, result = (message["content"] for message in server.requests[1]["messages"])
+    assert shown == call
+    assert result.startswith("add gave: 1\n")

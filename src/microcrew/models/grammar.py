@@ -27,10 +27,19 @@ _TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 
 def grammar(tools: Sequence[ToolSpec]) -> str:
     """A line of thought, then either one of the tools with arguments of its types, or an answer."""
-    calls = (f"{_literal(tool.name + ' ')} {_rule(tool.parameters | {'type': 'object'})}" for tool in tools)
+    calls = (f"{_literal(tool.name + ' ')} {_rule(_in_full(tool.parameters))}" for tool in tools)
     choices = " | ".join([r'"none\n" .+', *calls])
     need = r"[^\n]{1,160}" if tools else '"nothing more."'
     return rf'root ::= "Need: " {need} "\nTool: " ({choices}){_JSON}'
+
+
+def _in_full(parameters: dict[str, Any]) -> dict[str, Any]:
+    """Every argument is written, an unwanted one as null. Free to skip them, a small model skips those it was given."""
+    rules = {
+        name: rule if name in parameters.get("required", ()) else {"anyOf": [rule, {"type": "null"}]}
+        for name, rule in parameters.get("properties", {}).items()
+    }
+    return parameters | {"type": "object"} | ({"properties": rules, "required": [*rules]} if rules else {})
 
 
 def one_of(opening: str, words: Sequence[str]) -> str:

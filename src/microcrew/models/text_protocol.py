@@ -47,16 +47,17 @@ _LESSON = (
     "Tools:\n- tile_count(area: number, pattern?: string, spare?: integer): Calculate how many tiles cover an area.\n"
     "- room_area(room: string): Get the area of a room.\n\n"
     "Task: How many tiles cover 12 square metres, with six to spare?",
-    'Need: the number of tiles for the given area.\nTool: tile_count {"area": 12, "spare": 6}',
+    'Need: the number of tiles for the given area.\nTool: tile_count {"area": 12, "pattern": null, "spare": 6}',
     f"tile_count gave: 140{_LEFT}How many tiles cover 12 square metres, with six to spare?",
     "Need: nothing more.\nTool: none\nIt takes 140 tiles.",
-    "Tools:\n- play_song(song_id: integer): Play a song.\n- search_song(title: string): Get the id of a song.\n\n"
+    "Tools:\n- play_song(song_id: integer, volume?: integer): Play a song.\n"
+    "- search_song(title: string): Get the id of a song.\n\n"
     "Task: Suggest a name for a jazz band.",
     "Need: creative writing, which I can do myself.\nTool: none\nThe Blue Hours.",
     "Task: Play Clair de Lune.",
     'Need: the song id, which is not given, then playing it.\nTool: search_song {"title": "Clair de Lune"}',
     f"search_song gave: 88{_LEFT}Play Clair de Lune.",
-    'Need: playing song 88.\nTool: play_song {"song_id": 88}',
+    'Need: playing song 88.\nTool: play_song {"song_id": 88, "volume": null}',
     f"play_song gave: Done.{_LEFT}Play Clair de Lune.",
     "Need: nothing more.\nTool: none\nClair de Lune is playing.",
     "Tools:\n- print_card(words: string, copies: integer): Print a card.\n\n"
@@ -128,7 +129,7 @@ def _guided(call: ModelCall) -> Iterable[Message]:
         yield Message("user" if index % 2 else "assistant" if index else "system", text)
     yield from (Message("user", message.content) for message in call.messages if message.role == "system")
     yield Message("user", "\n".join(["Tools:", *map(_signature, call.tools)]))
-    task = ""
+    task, nulls = "", {tool.name: dict.fromkeys(tool.parameters.get("properties", ())) for tool in call.tools}
     for message in call.messages:
         if message.role == "user":
             task = textwrap.shorten(_split(message.content)[1], 300)
@@ -136,7 +137,7 @@ def _guided(call: ModelCall) -> Iterable[Message]:
         elif message.role == "tool":
             yield Message("user", f"{message.name} gave: {message.content}{_LEFT}{task}")
         elif message.role == "assistant":
-            calls = [f"Tool: {c.name} {_json(c.arguments)}" for c in message.tool_calls]
+            calls = [f"Tool: {c.name} {_json(nulls.get(c.name, {}) | c.arguments)}" for c in message.tool_calls]
             need = message.reasoning.partition("\n")[0] or ("a tool." if calls else "nothing more.")
             yield Message("assistant", "\n".join([f"Need: {need}", *(calls or ["Tool: none", message.content])]))
 
@@ -193,7 +194,7 @@ def _without_inventions(new: ToolCall, call: ModelCall) -> ToolCall:
 
     def invented(value: Any) -> bool:
         if not (isinstance(value, str) and value.isascii() and value.isalpha()):
-            return False
+            return value is None
         # Loosely, so that "km" counts as said in "kilometres", and "monthly" in "month".
         return not re.search(r"(?<![a-z])" + "[a-z]{0,8}".join(value[:4]), said, re.IGNORECASE)
 
