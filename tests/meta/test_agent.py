@@ -176,3 +176,11 @@ def test_the_example_leaves_its_tool_its_plan_and_its_report(tmp_path, monkeypat
 def test_a_tool_listed_among_the_dependencies_costs_no_second_plan():
     meta = meta_with({"Planner": [plan(part("W", "make_tool", after=["make_tool"]))], "W": "ok"})
     assert meta.run("Work.").output == "All done."
+
+
+def test_the_planner_is_shown_the_schema_only_after_an_invalid_plan():
+    meta = meta_with({"Planner": ["Let me think.", plan(part("R"))], "R (draft)": "4", "R": "4"})
+    meta.run("Add.")
+    first, second = (call.messages[-1].content for call in asked(meta, "Planner"))
+    assert first.endswith("Goal: Add.")
+    assert '"maxItems": 5' in second

@@ -148,3 +148,9 @@ def test_an_optional_argument_written_as_null_takes_its_default_and_is_shown_aga
     *_, shown, result = (message["content"] for message in server.requests[1]["messages"])
     assert shown == call
     assert result.startswith("add gave: 1\n")
+
+
+def test_the_grammar_allows_only_an_answer_once_the_rounds_are_used_up(server):
+    server.reply = [ADD, ANSWER]
+    assert run("local", max_rounds=1).output == "It is 3."
+    assert ["add" in request["grammar"] for request in server.requests] == [True, False]

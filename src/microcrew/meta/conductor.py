@@ -30,6 +30,13 @@ if TYPE_CHECKING:
     from microcrew.meta.agent import MetaAgent
 
 
+class _Planner(Agent):
+    def _prompt(self, inputs: Mapping[str, Any], sections: tuple[Section, ...]) -> str:
+        """Without the schema, from which a small model copies the list of all tools. The examples show the form."""
+        assert self._typed
+        return super()._prompt(inputs, sections).removesuffix(self._typed.form).rstrip()
+
+
 class Conductor(Node):
     """Made for one run, unlike other nodes, so it may keep that run's state."""
 
@@ -79,7 +86,7 @@ class Conductor(Node):
         task = (prompts.PLAN if number == 1 else prompts.PLAN_AGAIN).format(tools=listed or "none", goal=goal)
         with Crew(f"planning {number}") as crew:
             output = plan_type(list(tools), self.meta.max_agents)
-            Agent("Planner", prompts.PLANNER, task, output=output)
+            _Planner("Planner", prompts.PLANNER, task, output=output)
         return crew
 
     def _crew(self, spec: CrewSpec, parts: list[Part]) -> Crew:

@@ -24,7 +24,7 @@ from microcrew.tools.tool import Tool, tool
 
 Changes = dict[str, Source | None]  # by name; None for a tool that is removed
 ACTIONS = {
-    "make_tool": ("Have a Python function written, to compute what no tool does. Then call it.", "name", "purpose"),
+    "make_tool": (prompts.MAKE_TOOL, "name", "purpose"),
     "repair_tool": ("Have a made tool repaired, when it fails or is wrong.", "name", "problem"),
     "remove_tool": ("Remove a made tool for good.", "name"),
 }

@@ -56,7 +56,8 @@ def as_spec(name: str, goal: str, parts: Sequence[Part]) -> CrewSpec:
     agents = []
     for part in parts:
         stages = [(draft(part), prompts.REASONER), (part.name, prompts.CHECKER)]
-        task, after = prompts.TASK.format(goal=goal, task=part.task), part.depends_on
+        task = goal if part.task == goal else prompts.TASK.format(goal=goal, task=part.task)
+        after = part.depends_on
         for own, backstory in [(part.name, prompts.WORKER)] if part.tools else stages:
             role = backstory.format(role=part.role)
             agents.append({"name": own, "backstory": role, "task_description": task, "after": after})

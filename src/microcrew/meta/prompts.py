@@ -10,36 +10,39 @@ from microcrew.tools.tool import Tool
 
 PLANNER = (
     "You plan as few agents as can meet a goal. Each lists the earlier agents whose results it needs, "
-    "and the tools that it needs, if any."
+    "and the tools that it needs, if any. Answer in JSON."
 )
 PLAN = "Tools:\n{tools}\n\nGoal: {goal}"
 PLAN_AGAIN = f"The plans above did not meet the goal. Write a better plan for all of it.\n\n{PLAN}"
 
 
-def _example(tools: str, goal: str, *parts: tuple[object, ...]) -> tuple[Message, Message]:
+MAKE_TOOL = "Have a Python function written, to compute what no tool does. Then call it."
+_EXAMPLE_TOOLS = (
+    "get_weather: Get the weather in a city.\nfind_song: Find a song.\nplay_song: Play a song.\n"
+    f"send_text: Send a text message.\nmake_tool: {MAKE_TOOL}"
+)
+
+
+def _example(goal: str, *parts: tuple[object, ...]) -> tuple[Message, Message]:
     agents = [dict(zip(("name", "depends_on", "role", "task", "tools"), part, strict=True)) for part in parts]
-    return Message("user", PLAN.format(tools=tools, goal=goal)), Message("assistant", as_text({"agents": agents}))
+    asked = PLAN.format(tools=_EXAMPLE_TOOLS, goal=goal)
+    return Message("user", asked), Message("assistant", as_text({"agents": agents}))
 
 
-# Shown as earlier turns, since a small model copies examples that stand in its instructions.
+# Shown as earlier turns, since a small model copies examples that stand in its instructions. Each leaves most
+# tools out, or it gives every tool to every agent.
 PLAN_EXAMPLES = (
     *_example(
-        "get_weather\nsend_text",
         "Look up the weather in Oslo and text it to me.",
         ("Finder", [], "researcher", "Look up the weather in Oslo.", ["get_weather"]),
         ("Sender", ["Finder"], "assistant", "Text the weather.", ["send_text"]),
     ),
+    *_example("Who wrote Hamlet?", ("Thinker", [], "expert", "Who wrote Hamlet?", [])),
     *_example(
-        "play_song\nmake_tool",
         "Count the vowels in Mississippi.",
         ("Coder", [], "programmer", "Count the vowels in Mississippi.", ["make_tool"]),
     ),
-    *_example("get_weather\nsend_text", "Name a fruit.", ("Thinker", [], "expert", "Name a fruit.", [])),
-    *_example(
-        "get_weather\nfind_song\nplay_song\nmake_tool",
-        "Find a waltz and play it.",
-        ("Worker", [], "assistant", "Find a waltz and play it.", ["find_song", "play_song"]),
-    ),
+    *_example("Text Sam that I am late.", ("Worker", [], "assistant", "Text Sam that I am late.", ["send_text"])),
 )
 
 WORKER = "Your role: {role}. Use your tools. If you can't do the task, say so."

@@ -77,7 +77,7 @@ async def converse(call: ModelCall, send: Send, constrain: bool) -> Reply:
     if constrain and (words := _choices(call)):
         reply = await send(plain, {"grammar": one_of(_CHOICE, words)})
         return replace(reply, message=replace(reply.message, content=reply.message.content.removeprefix(_CHOICE)))
-    if not (constrain and call.tools):
+    if not (constrain and _about_tools(call)):
         return await send(plain, {"stop": ["<tool_response>"]})
     doubt = {"logit_bias": _DOUBT} if call.messages[-1].role == "user" else {}
     reply = _read(await send(plain, {"grammar": grammar(call.tools)} | doubt))
@@ -92,8 +92,8 @@ async def converse(call: ModelCall, send: Send, constrain: bool) -> Reply:
 
 def as_text_protocol(call: ModelCall, constrain: bool = False) -> ModelCall:
     """The same request, with tools, calls and results written into plain messages."""
-    turns = _guided(call) if constrain and call.tools else _tagged(call)
-    if constrain and not call.tools:
+    turns = _guided(call) if constrain and _about_tools(call) else _tagged(call)
+    if constrain and not _about_tools(call):
         turns = (replace(turn, content=_untagged(turn.content)) if turn.role == "user" else turn for turn in turns)
     if constrain and _choices(call):  # it heeds a description of the choices more when the user gives it
         turns = (replace(turn, role="user") if turn.role == "system" else turn for turn in turns)
@@ -101,6 +101,11 @@ def as_text_protocol(call: ModelCall, constrain: bool = False) -> ModelCall:
     # Many chat templates insist that the roles alternate.
     merged = (Message(role, "\n\n".join(m.content for m in same)) for role, same in groupby(turns, lambda m: m.role))
     return replace(call, messages=tuple(merged), tools=())
+
+
+def _about_tools(call: ModelCall) -> bool:
+    """Also when its tools have been taken away, since without the grammar a small model goes on calling them."""
+    return bool(call.tools) or (not call.schema and any(message.role == "tool" for message in call.messages))
 
 
 def _choices(call: ModelCall) -> list[str]:
