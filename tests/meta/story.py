@@ -6,7 +6,8 @@ from microcrew.testing import ScriptedLLM
 MET = {"answer": "All done.", "met": True}
 
 
-def part(name, *tools, after=(), task="Do your part."):
+def part(name, *tools, after=(), task=""):
+    task = task or f"Do part {name}."
     return {"name": name, "role": "helper", "task": task, "tools": list(tools), "depends_on": list(after)}
 
 

@@ -76,7 +76,7 @@ def test_independent_workers_run_at_the_same_time():
         (plan(part("A", "os:system")), "tools.0"),
         (plan(part("A", after=["Nobody"])), "Nobody"),
         (plan(part("A", after=["B"]), part("B", after=["A"])), "cycle"),
-        (plan(part("A", "make_tool"), part("A", "make_tool")), "Two nodes"),
+        (plan(part("A", "make_tool"), part("A", "make_tool", task="More.")), "Two nodes"),
         (plan(*(part(name) for name in "ABCDEF")), "at most 5"),
         (plan(), "at least 1"),
         ("First I would search.", "JSON"),
@@ -184,3 +184,13 @@ def test_the_planner_is_shown_the_schema_only_after_an_invalid_plan():
     first, second = (call.messages[-1].content for call in asked(meta, "Planner"))
     assert first.endswith("Goal: Add.")
     assert '"maxItems": 5' in second
+
+
+def test_a_repeated_part_is_left_out_unless_it_has_new_input():
+    def same(name, *after):
+        return part(name, "make_tool", task="Sum up.", after=after)
+
+    parts = plan(same("A"), same("A"), same("B", "A"), part("C", "make_tool", after=["B"]), same("D", "C"))
+    meta = meta_with({"Planner": parts, "A": "a", "C": "c", "D": "d"})
+    kept = meta.run("Work.")["Planner"].output.agents
+    assert [(one.name, one.depends_on) for one in kept] == [("A", []), ("C", ["A"]), ("D", ["C"])]

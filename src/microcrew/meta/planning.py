@@ -44,8 +44,23 @@ def _checked(parts: list[Part], tools: Sequence[str]) -> list[Part]:
     slips = set(tools) - {part.name for part in parts}  # a small model also lists tools as what it depends on
     for part in parts:
         part.depends_on = [name for name in part.depends_on if name not in slips]
+    parts = _without_repeats(parts)
     build_crew(as_spec("plan", "", parts))
     return parts
+
+
+def _without_repeats(parts: list[Part]) -> list[Part]:
+    """A small model writes one part over and over until the plan is full. A repeat with no new input is left out."""
+    kept: list[Part] = []
+    names: dict[str, str] = {}
+    for part in parts:
+        part.depends_on = list(dict.fromkeys(names.get(name, name) for name in part.depends_on))
+        same = (one for one in kept if (one.role, one.task, one.tools) == (part.role, part.task, part.tools))
+        if first := next((one for one in same if {*part.depends_on} <= {one.name, *one.depends_on}), None):
+            names[part.name] = first.name
+        else:
+            kept.append(part)
+    return kept
 
 
 def as_spec(name: str, goal: str, parts: Sequence[Part]) -> CrewSpec:

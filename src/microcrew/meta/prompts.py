@@ -16,7 +16,7 @@ PLAN = "Tools:\n{tools}\n\nGoal: {goal}"
 PLAN_AGAIN = f"The plans above did not meet the goal. Write a better plan for all of it.\n\n{PLAN}"
 
 
-MAKE_TOOL = "Have a Python function written, to compute what no tool does. Then call it."
+MAKE_TOOL = "Only for a calculation that no other tool does: have a Python function written. Then call it."
 _EXAMPLE_TOOLS = (
     "get_weather: Get the weather in a city.\nfind_song: Find a song.\nplay_song: Play a song.\n"
     f"send_text: Send a text message.\nmake_tool: {MAKE_TOOL}"
