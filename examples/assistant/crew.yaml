@@ -43,19 +43,19 @@ agents:
     backstory: You keep the user's files. If a detail is missing, ask the user.
     task_description: "{message}"
     tools:
+      - ask_user # first, since a small model favours the last tools
       - Files: {root: workspace}
-      - ask_user
     max_rounds: 3
 
   - name: Data
     enabled: true
     after: Router
     when: analysis
-    backstory: You analyse the user's files. If a detail is missing, ask the user.
+    backstory: You analyse the user's files.
     task_description: "{message}"
     tools:
-      - Data: {root: workspace}
       - ask_user
+      - Data: {root: workspace}
     max_rounds: 3
 
   - name: Task
@@ -65,8 +65,8 @@ agents:
     backstory: You keep the user's to-do list. If a detail is missing, ask the user.
     task_description: "{message}"
     tools:
-      - Tasks: {path: tasks.db}
       - ask_user
+      - Tasks: {path: tasks.db}
     max_rounds: 3
 
   - name: Email
@@ -76,6 +76,6 @@ agents:
     backstory: You handle the user's email. If a detail is missing, ask the user.
     task_description: "{message}"
     tools:
-      - Email: {address: you@example.com, imap: imap.example.com, smtp: smtp.example.com}
       - ask_user
+      - Email: {address: you@example.com, imap: imap.example.com, smtp: smtp.example.com}
     max_rounds: 4

@@ -75,7 +75,7 @@ def test_email_is_not_on_offer_until_it_is_switched_on(folder, program, monkeypa
         settings, data = mail.settings(), yaml.safe_load((folder / "crew.yaml").read_text())
         monkeypatch.setenv("EMAIL_PASSWORD", settings.pop("password"))
         data["agents"][-1]["enabled"] = True
-        data["agents"][-1]["tools"][0]["Email"] = settings
+        data["agents"][-1]["tools"][-1]["Email"] = settings
         (folder / "crew.yaml").write_text(yaml.safe_dump(data, sort_keys=False))
         assert "Your tickets" in scripted(folder, "email", call("search_email")).run("Any mail?").output
 
