@@ -35,6 +35,7 @@ def test_a_notebook_runs_in_a_real_kernel(name, default_model, tmp_path):
 
 
 @pytest.mark.model
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_the_lesson_runs_on_the_embedded_model(tmp_path):
     execute("multiagent_pattern.ipynb", tmp_path)

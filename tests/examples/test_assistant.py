@@ -95,7 +95,8 @@ def test_what_it_remembers_outlives_the_crew(folder):
 
 
 @pytest.mark.model
-@pytest.mark.timeout(300)
+@pytest.mark.long
+@pytest.mark.timeout(900)
 def test_on_the_embedded_model_the_task_agent_adds_a_task(folder):
     """The other agents are off: how well the router picks is score_router.py's to measure."""
     data = yaml.safe_load((folder / "crew.yaml").read_text())

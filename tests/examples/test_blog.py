@@ -42,6 +42,7 @@ def test_after_three_rounds_at_most_the_writer_gets_all_the_research(example, de
 
 
 @pytest.mark.model
+@pytest.mark.long
 @pytest.mark.timeout(900)
 def test_the_embedded_model_searches_and_writes_from_what_it_found(example, site):
     printed = example("blog_crew.py", "tidal power", "--llm", "local")
