@@ -24,7 +24,7 @@ def test_a_goal_is_planned_run_as_a_crew_and_judged(tmp_path):
         result = meta.run("Find out when Rance opened and save it to x.txt.")
     assert (result.output, (tmp_path / "x.txt").read_text(), site.queries) == ("All done.", "1966", ["Rance"])
     assert "In 1966." in asked(meta, "Saver")[0].prompt and "Called write_file" in asked(meta, "Judge")[0].prompt
-    assert [spec.name for spec in asked(meta, "Saver")[0].tools] == ["make_tool", "ask_user", "write_file"]
+    assert [spec.name for spec in asked(meta, "Saver")[0].tools] == ["write_file", "ask_user", "make_tool"]
     assert result.usage.requests == 6 and result["Judge"].output.met and meta.last_result is result
     assert all(name in result.plot().source for name in ("Planner", "plan 1", "Finder", "Saver", "Judge"))
 

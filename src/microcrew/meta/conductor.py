@@ -99,11 +99,11 @@ class Conductor(Node):
             ahead = {id(changes): changes for source in agent.dependencies for changes in seen[source]}
             seen[agent] = [changes for changes in self.history if id(changes) in ahead]
             if part := by_name.get(agent.name):
-                agent.tools = [ask_user] * (meta.ask and ask_user.name not in part.tools)
-                agent.tools += [self.granted[name] for name in part.tools if name in self.granted]
+                agent.tools = [self.granted[name] for name in part.tools if name in self.granted]
+                agent.tools += [ask_user] * (meta.ask and ask_user.name not in part.tools)
             if part and part.tools and meta.toolbox:
                 bench = Bench(meta.toolbox, self.granted, earlier + seen[agent], meta.max_repairs)
-                agent.tools = [bench, *agent.tools]  # a small model favours the last, which are those of the plan
+                agent.tools += [bench]
                 seen[agent].append(bench.changes)
                 self.history.append(bench.changes)
         return crew

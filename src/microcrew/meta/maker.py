@@ -52,7 +52,7 @@ class Bench:
         sources = self.sources.values()
         needed = [self.granted[name] for source in sources for name in source.outside if name in self.granted]
         works = [getattr(self, name) for name in actions(sources)]
-        return [*map(_Action, works), *needed, *map(self.box._runner.as_tool, sources)]
+        return [*needed, *map(self.box._runner.as_tool, sources), *map(_Action, works)]
 
     async def make_tool(self, calls: Calls, name: str, purpose: str) -> str:
         if not NAME.fullmatch(name) or keyword.iskeyword(name):
