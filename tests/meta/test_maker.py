@@ -114,3 +114,11 @@ def test_a_forgotten_import_is_added_and_a_hopeless_tool_is_not_tried_twice():
     script = {"Planner": ALONE, "W": [MAKE, call("square", n=9), *hopeless, "ok"], "Toolmaker": written}
     _, used, _, again = meta_with(script, max_repairs=0).run("Square 9.")["W"].tool_calls
     assert used.result == "81" and "could not be made to work" in again.result
+
+
+def test_of_several_versions_in_one_reply_the_last_is_kept_with_its_helpers(tmp_path):
+    helper = "```python\ndef times(a, b):\n    return a * b\n```"
+    written = "\n".join([code("square", "return n + n"), helper, code("square", "return times(n, n)")])
+    script = {"Planner": ALONE, "W": [MAKE, call("square", n=9), "ok"], "Toolmaker": written}
+    assert meta_with(script, toolbox=tmp_path, max_repairs=0).run("Square 9.")["W"].tool_calls[1].result == "81"
+    assert "n + n" not in (tmp_path / "square.py").read_text()

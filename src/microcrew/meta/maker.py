@@ -133,7 +133,7 @@ class _Toolmaker(Node):
         while not code or bench.repairs[name] < bench.max_repairs:
             bench.repairs[name] += bool(code)
             reply = await react(scope, [rules, Message("user", prompts.write(name, self.purpose, code, problem))], 1)
-            code = _code_in(reply)
+            code = _code_in(reply, name)
             try:
                 source = read_source(code, name)
                 if source.code == source.text:
@@ -152,8 +152,11 @@ class _Toolmaker(Node):
         raise ToolError(f"{name} still fails after {bench.max_repairs} repairs, and is removed. {problem}")
 
 
-def _code_in(reply: str) -> str:
-    """The code blocks of a reply, with the imports that it forgot: a small model can't mend that even when told."""
-    code = "\n".join(re.findall(r"^```[^\n]*\n(.*?)^```", reply, re.DOTALL | re.MULTILINE)) or reply
+def _code_in(reply: str, tool_name: str) -> str:
+    """A reply's last version of a tool, with the imports that it forgot: a small model can't mend that when told."""
+    blocks = re.findall(r"^```[^\n]*\n(.*?)^```", reply, re.DOTALL | re.MULTILINE) or [reply]
+    last = max((index for index, block in enumerate(blocks) if f"def {tool_name}(" in block), default=0)
+    helpers = [block for block in blocks[:last] if not re.search(rf"\b{tool_name}\(", block)]
+    code = "\n".join([*helpers, *blocks[last:]])
     used = [name for name in sorted(MODULES) if re.search(rf"(?<![\w.]){name}\.\w", code)]
     return "".join(f"import {name}\n" for name in used if not re.search(rf"\bimport\b.*\b{name}\b", code)) + code

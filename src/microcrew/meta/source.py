@@ -49,7 +49,7 @@ def read_source(text: str, name: str | None = None) -> Source:
     loose = [part for part in tree.body if not isinstance(part, ast.FunctionDef | ast.ClassDef)]
     examples = next((part.lineno for part in loose if function.name in _called(part)), None)
     if examples and examples < function.lineno:
-        raise ToolError(f"Line {examples} calls {function.name} before it is defined. Put examples at the end.")
+        raise ToolError(f"Line {examples} calls {function.name} too early. Define it once, then give the examples.")
     code = "\n".join(text.split("\n")[: examples - 1]) if examples else text
     nodes = list(ast.walk(tree))
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
