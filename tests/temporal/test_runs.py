@@ -7,7 +7,7 @@ import sys
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 import trustme
@@ -273,7 +273,7 @@ def test_address_namespace_and_tls_come_from_temporals_settings(temporal, on_tem
         await asyncio.gather(relay(reader, to_server), relay(from_server, writer))
 
     async def run_through_tls():
-        async with await asyncio.start_server(forward, "127.0.0.1", ssl=context) as proxy:
+        with closing(await asyncio.start_server(forward, "127.0.0.1", ssl=context)) as proxy:
             monkeypatch.setenv("TEMPORAL_ADDRESS", f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
             monkeypatch.setenv("TEMPORAL_TLS_SERVER_CA_CERT_PATH", str(tmp_path / "ca.pem"))
             monkeypatch.setenv("TEMPORAL_TLS_SERVER_NAME", "temporal.test")

@@ -65,7 +65,9 @@ class Store:
         with self._explained():
             if self.path:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._db = sqlite3.connect(self.path or ":memory:", 30, isolation_level=None, check_same_thread=False)
+            self._db = sqlite3.connect(
+                self.path or ":memory:", timeout=30, isolation_level=None, check_same_thread=False
+            )
             weakref.finalize(self, self._db.close)
             self._prepare()
 
@@ -144,7 +146,7 @@ class Store:
         return Path(f"{self.path}-lock-{driver if driver.isalnum() else ''}")
 
     def _hold(self, driver: str) -> sqlite3.Connection:
-        lock = sqlite3.connect(self._lock_file(driver), 0, isolation_level=None, check_same_thread=False)
+        lock = sqlite3.connect(self._lock_file(driver), timeout=0, isolation_level=None, check_same_thread=False)
         lock.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
         return lock
 
@@ -152,7 +154,7 @@ class Store:
         if not driver or not self._lock_file(driver).exists():
             return False
         try:
-            with closing(sqlite3.connect(f"{self._lock_file(driver).as_uri()}?mode=ro", 0, uri=True)) as lock:
+            with closing(sqlite3.connect(f"{self._lock_file(driver).as_uri()}?mode=ro", timeout=0, uri=True)) as lock:
                 lock.execute("SELECT * FROM sqlite_master")
         except sqlite3.OperationalError as error:
             return error.sqlite_errorname == "SQLITE_BUSY"
