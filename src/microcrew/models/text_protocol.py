@@ -92,8 +92,9 @@ async def converse(call: ModelCall, send: Send, constrain: bool) -> Reply:
 
 def as_text_protocol(call: ModelCall, constrain: bool = False) -> ModelCall:
     """The same request, with tools, calls and results written into plain messages."""
-    turns = _guided(call) if constrain and _about_tools(call) else _tagged(call)
-    if constrain and not _about_tools(call):
+    guided = constrain and _about_tools(call)
+    turns = _guided(call) if guided else _tagged(call)
+    if constrain and not guided:
         turns = (replace(turn, content=_untagged(turn.content)) if turn.role == "user" else turn for turn in turns)
     if constrain and _choices(call):  # it heeds a description of the choices more when the user gives it
         turns = (replace(turn, role="user") if turn.role == "system" else turn for turn in turns)
