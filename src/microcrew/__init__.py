@@ -9,6 +9,7 @@ from microcrew.engine.flow import Loop, Map
 from microcrew.engine.step import step
 from microcrew.engine.wiring import When
 from microcrew.models.llm import LLM
+from microcrew.records.attachment import Attachment
 from microcrew.records.calls import Budget, Question
 from microcrew.records.errors import (
     BudgetError,
@@ -22,17 +23,18 @@ from microcrew.records.errors import (
     StoreError,
     ToolError,
 )
-from microcrew.records.messages import Usage
+from microcrew.records.usage import Usage
 from microcrew.result import Result
 from microcrew.tools.tool import Tool, tool
 
 if TYPE_CHECKING:
     from microcrew.remote import Remote
-    from microcrew.runtime.store import Store
+    from microcrew.stores import Store
 
 __all__ = [
     "LLM",
     "Agent",
+    "Attachment",
     "Budget",
     "BudgetError",
     "ConfigError",
@@ -60,7 +62,7 @@ __all__ = [
     "tool",
 ]
 
-_ON_FIRST_USE = {"Remote": "microcrew.remote", "Store": "microcrew.runtime.store"}
+_ON_FIRST_USE = {"Remote": "microcrew.remote", "Store": "microcrew.stores"}
 
 
 def __getattr__(name: str) -> Any:

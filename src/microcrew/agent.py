@@ -14,7 +14,7 @@ from microcrew.engine.react import react
 from microcrew.engine.scope import Scope, Section, Upstream
 from microcrew.engine.toolset import by_name, listed
 from microcrew.models.llm import LLMLike
-from microcrew.records.codec import clip, mend
+from microcrew.records.codec import clip, valid_unicode
 from microcrew.records.errors import GraphError, NodeError
 from microcrew.records.messages import Message
 from microcrew.result import Result
@@ -204,9 +204,9 @@ class Agent(Node):
         if "message" in setting.inputs and "message" not in self._mentions():
             sections = (("user", setting.inputs["message"]), *sections)
 
-        backstory = mend(prompts.fill(self.backstory, setting.inputs))
+        backstory = valid_unicode(prompts.fill(self.backstory, setting.inputs))
         messages = [Message("system", backstory)] if backstory else []
-        messages += [*setting.turns, Message("user", mend(self._prompt(setting.inputs, sections)))]
+        messages += [*setting.turns, Message("user", valid_unicode(self._prompt(setting.inputs, sections)))]
         if self.timeout is None:
             return await react(scope, messages, self.max_rounds, self._typed)
         try:

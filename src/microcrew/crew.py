@@ -20,7 +20,7 @@ from microcrew.runner import Inputs, Run, Sessions
 if TYPE_CHECKING:
     import graphviz
 
-    from microcrew.runtime.store import Store
+    from microcrew.stores import Store
 
 
 class RunOptions(TypedDict, total=False):

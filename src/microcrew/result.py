@@ -11,7 +11,7 @@ from microcrew.records.calls import Question
 from microcrew.records.codec import as_text
 from microcrew.records.errors import RunError
 from microcrew.records.events import RunFinished, Status
-from microcrew.records.messages import Usage
+from microcrew.records.usage import Usage
 from microcrew.runtime.journal import Recorded
 from microcrew.runtime.session import Opening
 from microcrew.runtime.trace import NodeResult, Trace

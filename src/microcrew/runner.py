@@ -29,7 +29,7 @@ from microcrew.runtime.local import LocalRuntime
 from microcrew.runtime.session import Opening, as_messages, shortened
 
 if TYPE_CHECKING:
-    from microcrew.runtime.store import Store, StoredRun
+    from microcrew.stores import Store, StoredRun
 
 Inputs = Mapping[str, Any] | str | None
 Listener = Callable[[Event], Any]
@@ -41,7 +41,7 @@ class Sessions:
 
     @functools.cached_property
     def store(self) -> Store:
-        from microcrew.runtime.store import Store
+        from microcrew.stores import Store
 
         return Store(None)
 
@@ -225,7 +225,7 @@ class Run:
     def _open_store(self, stack: ExitStack, run_id: str) -> tuple[Store | None, StoredRun | None]:
         if self.store is None:
             return None, None
-        from microcrew.runtime.store import Store, StoredRun
+        from microcrew.stores import Store, StoredRun
 
         store = self.store if isinstance(self.store, Store) else stack.enter_context(Store(self.store))
         return store, stack.enter_context(closing(StoredRun(store, run_id)))

@@ -13,10 +13,11 @@ from typing import Any
 from microcrew.models.llm import LLM
 from microcrew.models.reading import tool_call
 from microcrew.models.route import Account, OnText, Route
-from microcrew.records.calls import ModelCall, Path, address
+from microcrew.records.calls import Path, address
 from microcrew.records.codec import as_text
 from microcrew.records.errors import ModelError
-from microcrew.records.messages import Message, Reply, ToolCall, ToolSpec, Usage
+from microcrew.records.messages import Message, ModelRequest, Reply, ToolCall, ToolSpec
+from microcrew.records.usage import Usage
 
 __all__ = ["Request", "ScriptedLLM", "call"]
 
@@ -90,7 +91,7 @@ class _ScriptedRoute(Route):
     def check(self) -> None:
         pass
 
-    async def request(self, call: ModelCall, extra: dict[str, Any], on_text: OnText, *_: Any, **__: Any) -> Reply:
+    async def request(self, call: ModelRequest, extra: dict[str, Any], on_text: OnText, *_: Any, **__: Any) -> Reply:
         reply = self.llm._next(Request(address(call.path)[-1], call.messages, call.tools, call.path))
         reply = await reply if inspect.isawaitable(reply) else reply
         if isinstance(reply, BaseException):

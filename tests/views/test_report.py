@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from microcrew import Agent, Crew, Loop, Map, RunError, events, step, tool
-from microcrew.runtime.store import Store
 from microcrew.runtime.trace import Trace
+from microcrew.stores import Store
 from microcrew.testing import ScriptedLLM, call
 from microcrew.views.report import write_report
 from tests.browser import page  # noqa: F401

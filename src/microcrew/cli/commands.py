@@ -13,8 +13,8 @@ from microcrew import Crew
 from microcrew.cli.output import give, tell
 from microcrew.engine.node import Node
 from microcrew.records.errors import ConfigError
-from microcrew.runtime.store import Store
 from microcrew.runtime.trace import Trace
+from microcrew.stores import Store
 
 
 def load_target(args: argparse.Namespace) -> Crew:

@@ -9,10 +9,10 @@ from microcrew.engine import prompts
 from microcrew.engine.routine import use_tool
 from microcrew.engine.scheduler import raise_if_stopped, side_by_side
 from microcrew.engine.scope import Scope
-from microcrew.records.calls import ModelCall, ToolResult
+from microcrew.records.calls import ToolResult
 from microcrew.records.codec import clip
 from microcrew.records.errors import NodeError
-from microcrew.records.messages import Message, Reply, ToolCall
+from microcrew.records.messages import Message, ModelRequest, Reply, ToolCall
 from microcrew.tools.tool import Tool
 
 if TYPE_CHECKING:
@@ -31,12 +31,14 @@ async def react(scope: Scope, messages: list[Message], max_rounds: int, typed: T
     while True:
         tools = scope.plan.node._toolset() if tools_on else {}
         specs = tuple(tool.spec for tool in tools.values())
-        call = ModelCall(scope.path, tuple(messages), specs, typed.schema if typed and not tools else None, known)
+        call = ModelRequest(
+            scope.path, tuple(messages), specs, typed.schema if typed and not tools else None, known, None, bool(typed)
+        )
         known = len(messages)
         reply: Reply = await scope.perform(call, scope.plan.llm)
         said = reply.message
 
-        if said.tool_calls and tools and not reply.slip:
+        if said.tool_calls and tools and not reply.problem:
             await work.act(said, tools)
             rounds, slips = rounds + 1, 0
             if rounds >= max_rounds or work.repeats >= MAX_REPEATS:
@@ -44,7 +46,7 @@ async def react(scope: Scope, messages: list[Message], max_rounds: int, typed: T
                 tools_on = False
             continue
 
-        slip = reply.slip or (prompts.NO_TOOLS if said.tool_calls else "" if said.content else prompts.EMPTY)
+        slip = reply.problem or (prompts.NO_TOOLS if said.tool_calls else "" if said.content else prompts.EMPTY)
         if not slip:
             try:
                 answer = prompts.unwrapped(said.content)

@@ -26,7 +26,7 @@ from microcrew.runner import Run
 from microcrew.toolkits import Files, Web
 
 if TYPE_CHECKING:
-    from microcrew.runtime.store import Store
+    from microcrew.stores import Store
 
 Answers = Mapping[str, Any] | None
 

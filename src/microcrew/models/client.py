@@ -19,10 +19,10 @@ from microcrew.models.reading import Deltas, tidy
 from microcrew.models.route import Route
 from microcrew.models.text_protocol import ANSWER, converse
 from microcrew.models.trimming import Cuts, largest_part
-from microcrew.records.calls import ModelCall, Path
+from microcrew.records.calls import Path
 from microcrew.records.errors import ConfigError, ModelError, ModelTimeout
 from microcrew.records.events import FellBack, Notice, Retrying, TextDelta, Waiting
-from microcrew.records.messages import Message, Reply
+from microcrew.records.messages import Message, ModelRequest, Reply
 
 Notify = Callable[..., None]  # takes an event's class, then its own fields
 
@@ -64,7 +64,7 @@ class Models:
             if all(route in self._unusable for route in self.chain(llm)):
                 raise ConfigError("\n".join(str(self._unusable[route]) for route in self.chain(llm)))
 
-    async def complete(self, llm: LLMLike, call: ModelCall, notify: Notify) -> Reply:
+    async def complete(self, llm: LLMLike, call: ModelRequest, notify: Notify) -> Reply:
         """The reply of the first model in the chain that gives one."""
         routes = self.chain(llm)
         if llm is None and routes[0].provider is LOCAL and not self._announced:
@@ -85,7 +85,7 @@ class Models:
         kind = ModelTimeout if all(isinstance(error, ModelTimeout) for error in errors) else ModelError
         raise kind("\n  ".join(["No model in the list gave a reply.", *map(str, errors)]))
 
-    async def _attempt(self, route: Route, call: ModelCall, notify: Notify, has_spare: bool) -> Reply:
+    async def _attempt(self, route: Route, call: ModelRequest, notify: Notify, has_spare: bool) -> Reply:
         """One model's reply, after as many requests as are worth sending."""
         if route in self._unusable:
             raise ConfigError(str(self._unusable[route]))
@@ -120,10 +120,10 @@ class Models:
             self._resting[id(route.account)] = (time.monotonic() + rest, failure.kind, message)
         raise (ModelTimeout if failure.kind == "timeout" else ModelError)(message)
 
-    async def _ask(self, route: Route, call: ModelCall, notify: Notify, retry: bool) -> Reply:
+    async def _ask(self, route: Route, call: ModelRequest, notify: Notify, retry: bool) -> Reply:
         deltas, by_text = None, route.by_text
 
-        async def send(sent: ModelCall, extra: dict[str, Any]) -> Reply:
+        async def send(sent: ModelRequest, extra: dict[str, Any]) -> Reply:
             nonlocal deltas
             after = ANSWER if "grammar" in extra else ""
             deltas = Deltas(partial(notify, TextDelta), bool(call.tools), after) if self.deltas else None
@@ -134,11 +134,11 @@ class Models:
         # When it is asked for its final answer, a model is offered no tools, but may write a call all the same.
         names = [tool.name for tool in call.tools] or [m.name for m in call.messages if m.role == "tool"]
         message = tidy(reply.message, names)
-        if deltas and not reply.slip:
+        if deltas and not reply.problem:
             deltas.finish(message.content)
-        return Reply(message, reply.usage, reply.slip, route.name, by_text)
+        return Reply(message, reply.usage, reply.problem, route.name, by_text)
 
-    def _change(self, route: Route, call: ModelCall, failure: Failure, count: int) -> str:
+    def _change(self, route: Route, call: ModelRequest, failure: Failure, count: int) -> str:
         """Change what will be sent next, if that can mend a failure, and say how."""
         if failure.kind == "setting":
             route.account.refused.add(failure.setting)
@@ -150,7 +150,7 @@ class Models:
         return f"Trimmed {cut:,} characters from tool results, oldest first." if cut else ""
 
 
-def _salvaged(failure: Failure, call: ModelCall) -> Reply:
+def _salvaged(failure: Failure, call: ModelRequest) -> Reply:
     """The reply in a generation that the service rejected. The engine validates it as it would any other."""
     names = [tool.name for tool in call.tools]
     said = tidy(Message("assistant", failure.written), names)
@@ -159,10 +159,10 @@ def _salvaged(failure: Failure, call: ModelCall) -> Reply:
     if call.schema and said.content and "tool" not in failure.words.lower():
         return Reply(said)
     advice = f"The tools are: {', '.join(names)}." if names else "There are no tools to call: answer in plain text."
-    return Reply(Message("assistant"), slip=f"Your reply could not be used: {failure.words.rstrip('.')}. {advice}")
+    return Reply(Message("assistant"), problem=f"Your reply could not be used: {failure.words.rstrip('.')}. {advice}")
 
 
-def _advice(failure: Failure, route: Route, call: ModelCall, has_spare: bool) -> str:
+def _advice(failure: Failure, route: Route, call: ModelRequest, has_spare: bool) -> str:
     provider = route.provider
     later = "" if has_spare else "Resume the run later, or list a fallback: llm=[first, second]."
     match failure.kind:

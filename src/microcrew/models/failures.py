@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from microcrew.models.pacing import seconds
-from microcrew.records.codec import clip, mend
+from microcrew.records.codec import clip, valid_unicode
 
 MAX_WAIT = 300.0  # seconds; a model that asks for a longer wait counts as used up
 
@@ -108,7 +108,7 @@ def classify(
         kind = "setting"
     if 300 <= status < 400:
         kind, words = "fatal", scrub(f"It redirects to {headers.get('location')}, and redirects are not followed.")
-    words, written = clip(words, 500), scrub(mend(str(error.get("failed_generation") or "")))
+    words, written = clip(words, 500), scrub(valid_unicode(str(error.get("failed_generation") or "")))
     return Failure(kind, f"answered {status}: {words}".removesuffix(": "), delay, words, written, setting)
 
 
@@ -129,4 +129,4 @@ def _plain(text: str) -> str:
     text = text[:20_000]
     if text.lstrip().startswith("<"):
         text = re.sub(r"(?is)<(style|script)\b.*?(</\1>|\Z)|<[^<>]*>", " ", text)
-    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", mend(text)).strip()
+    return re.sub(r"[\s\x00-\x1f\x7f-\x9f]+", " ", valid_unicode(text)).strip()

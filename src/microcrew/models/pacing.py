@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 
-from microcrew.records.messages import Usage
+from microcrew.records.usage import Usage
 
 MARGIN = 1.1  # on an estimate. What is held back stays in the service's bucket, so caution costs little
 MEMORY = 120.0  # seconds. A limit that takes longer to refill is a daily one, and an older refusal is forgotten

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from microcrew.records.codec import clip, mend
+from microcrew.records.codec import clip, valid_unicode
 from microcrew.records.messages import Message, ToolCall
 
 _DECODER = json.JSONDecoder(strict=False)  # models put raw line breaks inside strings
@@ -28,7 +28,7 @@ def text_of(content: Any) -> str:
         return "".join(map(text_of, content))
     if isinstance(content, dict):
         return text_of(content.get("text")) if content.get("type", "text") in ("text", "output_text") else ""
-    return "" if content is None else mend(str(content))
+    return "" if content is None else valid_unicode(str(content))
 
 
 def tool_call(name: Any, arguments: Any, id: Any = "", opaque: Any = None) -> ToolCall:
@@ -39,9 +39,9 @@ def tool_call(name: Any, arguments: Any, id: Any = "", opaque: Any = None) -> To
             value = _DECODER.decode(value)
         if value and not isinstance(value, dict | str):
             raise ValueError("it is another kind of value")
-        value = json.loads(mend(json.dumps(value, ensure_ascii=False))) if isinstance(value, dict) else {}
+        value = json.loads(valid_unicode(json.dumps(value, ensure_ascii=False))) if isinstance(value, dict) else {}
     except (ValueError, RecursionError) as error:
-        problem = f"The arguments are not a JSON object ({error}): {clip(mend(str(arguments)), 200)}"
+        problem = f"The arguments are not a JSON object ({error}): {clip(valid_unicode(str(arguments)), 200)}"
         return ToolCall(name, {}, id, problem, opaque)
     return ToolCall(name, value, id, opaque=opaque)
 
@@ -158,7 +158,7 @@ class Deltas:
                 return
         self._stopped = bool(tag := _NOT_FOR_SHOW.search(self._held))
         if (end := tag or _UNFINISHED.search(self._held)) and end.start():
-            self._shown.append(mend(self._held[: end.start()]))
+            self._shown.append(valid_unicode(self._held[: end.start()]))
             self._held = self._held[end.start() :]
             self._show(self._shown[-1])
 

@@ -20,9 +20,8 @@ from microcrew.models.failures import Failure, classify, is_error
 from microcrew.models.llm import LLM
 from microcrew.models.pacing import Limiter, Ticket
 from microcrew.models.providers import GROQ, LOCAL, OLLAMA
-from microcrew.records.calls import ModelCall
 from microcrew.records.errors import ConfigError, describe, require
-from microcrew.records.messages import Reply
+from microcrew.records.messages import ModelRequest, Reply
 
 OnText = Callable[[str], None] | None
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
@@ -115,7 +114,7 @@ class Route:
             raise ConfigError(f"The key for {self.name} holds a line break or a stray character. Copy it again.")
 
     async def request(
-        self, call: ModelCall, extra: dict[str, Any], on_text: OnText, on_wait: Callable[[float], None], retry: bool
+        self, call: ModelRequest, extra: dict[str, Any], on_text: OnText, on_wait: Callable[[float], None], retry: bool
     ) -> Reply:
         """Send one request when the rate limit allows. Whatever the service does wrong is a `Failure`."""
         if self.provider is LOCAL and not self.url:

@@ -16,10 +16,9 @@ from typing import Any
 
 from microcrew.models.grammar import grammar, one_of
 from microcrew.models.reading import tool_call
-from microcrew.records.calls import ModelCall
-from microcrew.records.messages import Message, Reply, ToolCall, ToolSpec
+from microcrew.records.messages import Message, ModelRequest, Reply, ToolCall, ToolSpec
 
-Send = Callable[[ModelCall, dict[str, Any]], Awaitable[Reply]]
+Send = Callable[[ModelRequest, dict[str, Any]], Awaitable[Reply]]
 
 _TAG_RULES = """To call a tool, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>
 Its result comes back in <tool_response>. When the task is done, or no tool fits it, answer in plain text."""
@@ -71,7 +70,7 @@ ANSWER = "\nTool: none\n"  # where the answer begins, in a guided reply
 _CONTEXT = re.compile(r'<(context\d*)( from=".*")?>\n((?s:.*?))\n</\1>\n+')
 
 
-async def converse(call: ModelCall, send: Send, constrain: bool) -> Reply:
+async def converse(call: ModelRequest, send: Send, constrain: bool) -> Reply:
     """One turn of a conversation with tools. `constrain` says that the server is our own llama.cpp."""
     plain = as_text_protocol(call, constrain)
     if constrain and (words := _choices(call)):
@@ -90,7 +89,7 @@ async def converse(call: ModelCall, send: Send, constrain: bool) -> Reply:
     return reply
 
 
-def as_text_protocol(call: ModelCall, constrain: bool = False) -> ModelCall:
+def as_text_protocol(call: ModelRequest, constrain: bool = False) -> ModelRequest:
     """The same request, with tools, calls and results written into plain messages."""
     guided = constrain and _about_tools(call)
     turns = _guided(call) if guided else _tagged(call)
@@ -104,18 +103,18 @@ def as_text_protocol(call: ModelCall, constrain: bool = False) -> ModelCall:
     return replace(call, messages=tuple(merged), tools=())
 
 
-def _about_tools(call: ModelCall) -> bool:
+def _about_tools(call: ModelRequest) -> bool:
     """Also when its tools have been taken away, since without the grammar a small model goes on calling them."""
     return bool(call.tools) or (not call.schema and any(message.role == "tool" for message in call.messages))
 
 
-def _choices(call: ModelCall) -> list[str]:
+def _choices(call: ModelRequest) -> list[str]:
     """The words of which the answer must be one, if it must."""
     words = (call.schema or {}).get("enum", [])
     return words if all(isinstance(word, str) for word in words) else []
 
 
-def _tagged(call: ModelCall) -> Iterable[Message]:
+def _tagged(call: ModelRequest) -> Iterable[Message]:
     yield from (message for message in call.messages if message.role == "system")
     if call.tools:
         schemas = "\n".join(_json(vars(tool)) for tool in call.tools)
@@ -130,7 +129,7 @@ def _tagged(call: ModelCall) -> Iterable[Message]:
             yield Message(message.role, "\n".join(filter(None, lines)))
 
 
-def _guided(call: ModelCall) -> Iterable[Message]:
+def _guided(call: ModelRequest) -> Iterable[Message]:
     for index, text in enumerate(_LESSON):
         yield Message("user" if index % 2 else "assistant" if index else "system", text)
     yield from (Message("user", message.content) for message in call.messages if message.role == "system")
@@ -186,14 +185,14 @@ def _signature(tool: ToolSpec) -> str:
 
 def _read(reply: Reply) -> Reply:
     found = re.fullmatch(r"Need: ([^\n]*)\nTool: ([\w-]+)\s(.*)", reply.message.content, re.DOTALL)
-    if reply.slip or not found:
+    if reply.problem or not found:
         return reply
     need, name, rest = found.groups()
     content, calls = (rest, ()) if name == "none" else ("", (tool_call(name, rest),))
     return replace(reply, message=Message("assistant", content, calls, reasoning=need))
 
 
-def _without_inventions(new: ToolCall, call: ModelCall) -> ToolCall:
+def _without_inventions(new: ToolCall, call: ModelRequest) -> ToolCall:
     """A small model fills in options that nobody asked for, such as a unit. The default is the better guess."""
     required = [name for tool in call.tools if tool.name == new.name for name in tool.parameters.get("required", ())]
     said = " ".join(message.content for message in call.messages)

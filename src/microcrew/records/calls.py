@@ -7,22 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from microcrew.records.errors import ConfigError
-from microcrew.records.messages import Message, ToolSpec
 
 # Where a node runs: names from the top down. A number after a name is that node's
 # loop round (from 1), map item (from 0), or how often an agent has called the node after it.
 Path = tuple[str | int, ...]
-
-
-@dataclass(frozen=True)
-class ModelCall:
-    """Ask the node's model. Gives a `Reply`."""
-
-    path: Path
-    messages: tuple[Message, ...]
-    tools: tuple[ToolSpec, ...] = ()
-    schema: dict[str, Any] | None = None  # for the answer; never set together with tools
-    known: int = 0  # how many of the messages the node's earlier calls held
 
 
 @dataclass(frozen=True)
@@ -54,7 +42,7 @@ class Ask:
     approval: bool = False
 
 
-Call = ModelCall | ToolUse | StepCall | Ask
+Call = Any
 
 
 @dataclass(frozen=True)

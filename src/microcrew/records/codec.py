@@ -8,6 +8,7 @@ from enum import Enum
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from microcrew.records.attachment import Attachment
 from microcrew.records.events import KINDS, Event, RunFinished
 
 if TYPE_CHECKING:
@@ -26,10 +27,10 @@ def as_text(value: Any) -> str:
         except RecursionError:  # it holds itself
             plain = str(value)
         value = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
-    return mend(value)
+    return valid_unicode(value)
 
 
-def mend(text: str) -> str:
+def valid_unicode(text: str) -> str:
     """Join split surrogate pairs and replace lone halves, which no encoder accepts."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
@@ -47,6 +48,8 @@ def jsonable(value: Any) -> Any:
         return [jsonable(item) for item in value]
     if isinstance(value, dict):
         return {key if type(key) is str else as_text(key): jsonable(item) for key, item in value.items()}
+    if isinstance(value, Attachment):
+        return value.as_json()
     if type(value).__module__.startswith("microcrew.records"):
         return jsonable(vars(value))
     if isinstance(value, Iterator):
@@ -61,7 +64,7 @@ def jsonable(value: Any) -> Any:
 
 def strict_json(value: Any) -> Any:
     """As other programs read JSON: with no NaN, and no half of a surrogate pair."""
-    return json.loads(mend(json.dumps(jsonable(value), ensure_ascii=False)), parse_constant=lambda _: None)
+    return json.loads(valid_unicode(json.dumps(jsonable(value), ensure_ascii=False)), parse_constant=lambda _: None)
 
 
 def adapter(kind: type[T]) -> TypeAdapter[T]:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from microcrew.records.calls import Path, Question
-from microcrew.records.messages import Message, Reply, ToolSpec, Usage
+from microcrew.records.messages import Message, Reply, ToolSpec
 from microcrew.records.sketch import Sketch
+from microcrew.records.usage import Usage
 
 Status = Literal["done", "failed", "paused", "cancelled", "skipped", "pending"]
 
@@ -117,6 +118,16 @@ class MapStarted(Event):
 
 
 @dataclass(frozen=True)
+class ItemFinished(Event):
+    """One item of a map has ended. Its path is the map's, and then its number."""
+
+    kind = "item_finished"
+    item: Any
+    status: Status
+    error: str = ""
+
+
+@dataclass(frozen=True)
 class Planned(Event):
     """A node made a crew during the run, which now runs inside it."""
 
@@ -177,6 +188,7 @@ class RunFinished(Event):
     usage: Usage = field(default_factory=Usage)
     questions: tuple[Question, ...] = ()
     result: Any = field(default=None, repr=False, compare=False)
+    saved: Usage = field(default_factory=Usage)  # what the replayed calls cost when they were made
 
 
 KINDS = {kind.kind: kind for kind in Event.__subclasses__()}

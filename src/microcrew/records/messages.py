@@ -3,31 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
-
-@dataclass(frozen=True)
-class Usage:
-    """What was spent. A count that a service did not report is `None`, and so is any sum that includes it."""
-
-    input_tokens: int | None = 0
-    output_tokens: int | None = 0
-    requests: int = 0
-
-    @property
-    def total_tokens(self) -> int | None:
-        return _sum(self.input_tokens, self.output_tokens)
-
-    def __add__(self, other: Usage) -> Usage:
-        return Usage(
-            _sum(self.input_tokens, other.input_tokens),
-            _sum(self.output_tokens, other.output_tokens),
-            self.requests + other.requests,
-        )
-
-
-def _sum(a: int | None, b: int | None) -> int | None:
-    return None if a is None or b is None else a + b
+from microcrew.records.attachment import Attachment
+from microcrew.records.calls import Path
+from microcrew.records.usage import Usage
 
 
 @dataclass(frozen=True)
@@ -62,14 +42,43 @@ class Message:
     reasoning: str = ""  # for the trace; never part of an output
     opaque: Any = None  # what the service wants back with this message
     issuer: str = ""  # the only model that may be sent the opaque fields
+    attachments: tuple[Attachment, ...] = ()  # on a user's message or a tool's result; `content` names each
+
+
+@dataclass(frozen=True)
+class Task:
+    """The parts of the message that sets an agent's task, for a model that needs them laid out in its own way."""
+
+    position: int  # of that message in the conversation
+    context: tuple[tuple[str, str], ...]  # each sender's name, or "", and its text
+    text: str  # all that follows the context
+
+
+@dataclass(frozen=True)
+class ModelRequest:
+    """What a model is asked."""
+
+    path: Path
+    messages: tuple[Message, ...]
+    tools: tuple[ToolSpec, ...] = ()
+    schema: dict[str, Any] | None = None  # for the answer; never set together with tools
+    known: int = 0  # how many of the messages the node's earlier requests held
+    task: Task | None = None
+    typed: bool = False  # the answer must be a value of some type, even on a turn that has no `schema`
 
 
 @dataclass(frozen=True)
 class Reply:
     """What came back from one model call."""
 
+    # Format 1 of the store calls `problem` a slip.
+    __pydantic_config__: ClassVar = {
+        "alias_generator": lambda name: "slip" if name == "problem" else name,
+        "validate_by_name": True,
+    }
+
     message: Message
     usage: Usage = Usage(None, None, 1)
-    slip: str = ""  # why the reply can't be used, worded for the model
+    problem: str = ""  # why the reply can't be used, worded for the model
     model: str = ""
     by_text: bool = False  # tools went by the text protocol

@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from microcrew.records.calls import Call, ModelCall, Path, StepCall
+from microcrew.records.calls import Call, Path, StepCall
+from microcrew.records.messages import ModelRequest
 from microcrew.runtime.keys import code_of, content_of, digest, request_of, unique
 from microcrew.runtime.outcomes import dump_outcome, load_outcome
 
@@ -57,7 +58,7 @@ class Journal:
         base = digest([call.path, request])
         self._asked[base] += 1
         key = f"{base}-{self._asked[base]}"
-        to_model, (after_model, keys) = isinstance(call, ModelCall), self._latest.get(call.path, (False, []))
+        to_model, (after_model, keys) = isinstance(call, ModelRequest), self._latest.get(call.path, (False, []))
         self._latest[call.path] = (to_model, [*keys, key] if to_model and after_model else [key])
         return key
 

@@ -14,8 +14,9 @@ from contextlib import suppress
 from types import CodeType
 from typing import Any
 
-from microcrew.records.calls import Ask, ModelCall, ToolUse
+from microcrew.records.calls import Ask, ToolUse
 from microcrew.records.codec import jsonable
+from microcrew.records.messages import ModelRequest
 
 _VALUE_MODULES = ("datetime", "decimal", "enum", "fractions", "pathlib", "uuid")
 _SCALARS = (str, int, float, bool, bytes, type(None))
@@ -26,12 +27,12 @@ def digest(value: Any) -> str:
     return hashlib.blake2b(_encode(value).encode(), digest_size=16).hexdigest()
 
 
-def request_of(call: ModelCall | ToolUse | Ask, model: str) -> Any:
+def request_of(call: ModelRequest | ToolUse | Ask, model: str) -> Any:
     """The part of a call that decides its outcome. Stored runs depend on this staying as it is.
 
     A tool's code and description are left out, so that editing a comment never sends an email twice.
     """
-    if isinstance(call, ModelCall):
+    if isinstance(call, ModelRequest):
         messages = [[m.role, m.content, [[c.name, c.arguments] for c in m.tool_calls]] for m in call.messages]
         return ["model", model, messages, [[t.name, t.description, t.parameters] for t in call.tools], call.schema]
     return ["tool", call.name, call.arguments] if isinstance(call, ToolUse) else ["ask", call.text]

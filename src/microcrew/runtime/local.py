@@ -11,13 +11,14 @@ from typing import Any
 
 from microcrew import bridge
 from microcrew.models.client import Models, Notify
-from microcrew.records.calls import Call, ModelCall, Question, StepCall, ToolUse
+from microcrew.records.calls import Call, Question, StepCall, ToolUse
+from microcrew.records.messages import ModelRequest
 from microcrew.runtime.runtime import Runtime
 
 
 async def execute(call: Call, by: Any, models: Models, notify: Notify) -> Any:
     """Really make a call. `notify(kind, *fields)` gets the events that happen on the way, such as retries."""
-    if isinstance(call, ModelCall):
+    if isinstance(call, ModelRequest):
         return await models.complete(by, call, notify)
     if isinstance(call, ToolUse):
         return await by.attempt(call.arguments)
@@ -40,7 +41,7 @@ class LocalRuntime(Runtime):
 
     async def execute(self, call: Call, by: Any, key: str) -> Any:
         work = execute(call, by, self.models, lambda kind, *fields: self.emit(kind, call.path, *fields))
-        if isinstance(call, ModelCall) or inspect.iscoroutinefunction(by.fn):
+        if isinstance(call, ModelRequest) or inspect.iscoroutinefunction(by.fn):
             return await work
         task = asyncio.create_task(work)
         try:

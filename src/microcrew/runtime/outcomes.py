@@ -7,12 +7,12 @@ import json
 from typing import Any
 
 from microcrew.engine.step import Step
-from microcrew.records.calls import Ask, Call, ModelCall, StepCall, ToolResult, ToolUse
+from microcrew.records.calls import Ask, Call, StepCall, ToolResult, ToolUse
 from microcrew.records.codec import adapter, jsonable
 from microcrew.records.errors import NodeError
-from microcrew.records.messages import Reply
+from microcrew.records.messages import ModelRequest, Reply
 
-_TYPES: dict[type, Any] = {ModelCall: Reply, ToolUse: ToolResult, Ask: str}
+_TYPES: dict[type, Any] = {ModelRequest: Reply, ToolUse: ToolResult, Ask: str}
 
 
 def dump_outcome(call: Call, by: Any, outcome: Any) -> str:

@@ -16,7 +16,6 @@ from microcrew.records.calls import (
     Ask,
     Budget,
     Call,
-    ModelCall,
     Path,
     Question,
     StepCall,
@@ -29,7 +28,8 @@ from microcrew.records.calls import (
 from microcrew.records.codec import as_text
 from microcrew.records.errors import BudgetError, MicrocrewError, StoreError
 from microcrew.records.events import Event, RunFinished, Status
-from microcrew.records.messages import Reply, Usage
+from microcrew.records.messages import ModelRequest, Reply
+from microcrew.records.usage import Usage
 from microcrew.runtime.journal import MISSING, Journal
 from microcrew.runtime.keys import digest
 from microcrew.runtime.trace import Trace
@@ -113,13 +113,13 @@ class Runtime:
     # The engine's `World`.
 
     async def perform(self, call: Call, by: Any) -> Any:
-        name, model = self.model_of(by) if isinstance(call, ModelCall) else ("", "")
+        name, model = self.model_of(by) if isinstance(call, ModelRequest) else ("", "")
         key = self.journal.key(call, by, model)
         try:
             outcome = await self.recall(key, call, by)
             if not (reused := outcome is not MISSING):
                 self._admit(call)
-            if isinstance(call, ModelCall):
+            if isinstance(call, ModelRequest):
                 self.emit(events.ModelStarted, call.path, name, call.messages[call.known :], call.tools, call.schema)
             if not reused:
                 self.tally(call.path, NOTHING, reused=False)
@@ -163,7 +163,7 @@ class Runtime:
     # One call.
 
     def _admit(self, call: Call) -> None:
-        if isinstance(call, ModelCall) and not self.halted:
+        if isinstance(call, ModelRequest) and not self.halted:
             if self.budget.requests is not None and self.requests >= self.budget.requests:
                 self.halted = self._over_budget("requests")
             elif self.budget.tokens is not None and self.tokens >= self.budget.tokens:
@@ -187,7 +187,7 @@ class Runtime:
             if not approves(answer):
                 return refusal(answer)
         outcome = await self.execute(call, by, key)
-        if isinstance(call, ModelCall):
+        if isinstance(call, ModelRequest):
             self.tally(call.path, outcome.usage, reused=False)
             self.tokens += _tokens(call, outcome)
         return outcome
@@ -206,7 +206,7 @@ class Runtime:
     def _report(self, call: Call, outcome: Any, reused: bool) -> None:
         if reused:
             self.tally(call.path, NOTHING, reused=True)
-        if isinstance(call, ModelCall):
+        if isinstance(call, ModelRequest):
             self.emit(events.ModelFinished, call.path, outcome, reused)
         elif isinstance(call, ToolUse):
             self.emit(events.ToolFinished, call.path, call.id, call.name, outcome.text, outcome.failed, reused)
@@ -214,7 +214,7 @@ class Runtime:
             self.emit(events.StepFinished, call.path, reused)
 
 
-def _tokens(call: ModelCall, reply: Reply) -> int:
+def _tokens(call: ModelRequest, reply: Reply) -> int:
     """A budget must hold even where a service reports no usage."""
     if reply.usage.total_tokens is not None:
         return reply.usage.total_tokens

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from microcrew.records import events
 from microcrew.records.calls import Path, address
 from microcrew.records.events import Event, Status
-from microcrew.records.messages import Message, Usage
+from microcrew.records.messages import Message
 from microcrew.records.sketch import Sketch
+from microcrew.records.usage import Usage
 
 E = TypeVar("E", bound=Event)
 _WORST_FIRST: tuple[Status, ...] = ("failed", "cancelled", "paused", "pending", "done", "skipped")

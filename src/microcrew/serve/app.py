@@ -15,10 +15,10 @@ from starlette.exceptions import HTTPException
 
 from microcrew.crew import Crew
 from microcrew.records.calls import Question
-from microcrew.records.codec import dump_event, mend, problems, strict_json
+from microcrew.records.codec import dump_event, problems, strict_json, valid_unicode
 from microcrew.records.errors import GraphError, MicrocrewError
 from microcrew.records.events import Event
-from microcrew.records.messages import Usage
+from microcrew.records.usage import Usage
 from microcrew.remote import hops
 from microcrew.serve.chat import ChatMessage, as_turns, chat_routes, event_stream
 from microcrew.serve.guard import Guard, refusal
@@ -27,7 +27,9 @@ from microcrew.serve.service import Order, Service
 
 SessionId = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
 RunId = Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}$")]
-Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda said: mend(said) if type(said) is str else said)]
+Text = Annotated[
+    str, Field(min_length=1), BeforeValidator(lambda said: valid_unicode(said) if type(said) is str else said)
+]
 
 
 class Query(BaseModel):

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from microcrew.agent import Agent
 from microcrew.crew import Crew
 from microcrew.engine.plan import make_plan
-from microcrew.records.codec import mend
+from microcrew.records.codec import valid_unicode
 from microcrew.records.events import FellBack, ModelStarted, Retrying, TextDelta
 from microcrew.records.messages import Message
 from microcrew.runtime.session import as_messages, shortened
@@ -37,7 +37,7 @@ class ChatMessage(BaseModel):
     @property
     def text(self) -> str:
         parts = self.content if isinstance(self.content, list) else [Part(type="text", text=self.content or "")]
-        return mend("\n".join(part.text for part in parts if part.text))
+        return valid_unicode("\n".join(part.text for part in parts if part.text))
 
 
 class Completion(BaseModel):

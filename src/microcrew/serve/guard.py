@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from microcrew.records.codec import mend
+from microcrew.records.codec import valid_unicode
 from microcrew.remote import HOPS_HEADER, hops
 
 MAX_BODY = 2**20  # bytes
@@ -23,7 +23,7 @@ OPEN = ("/health", "/docs", "/openapi.json")
 
 def refusal(error: HTTPException) -> JSONResponse:
     """Every error has the form that chat clients can show."""
-    return JSONResponse({"error": {"message": mend(error.detail)}}, error.status_code, error.headers)
+    return JSONResponse({"error": {"message": valid_unicode(error.detail)}}, error.status_code, error.headers)
 
 
 def is_loopback(host: str, a_name: bool = False) -> bool:

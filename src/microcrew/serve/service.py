@@ -21,8 +21,8 @@ from microcrew.records.messages import Message
 from microcrew.remote import hops
 from microcrew.result import Result
 from microcrew.runner import Inputs
-from microcrew.runtime.store import Store, StoredRun
 from microcrew.serve.job import Job
+from microcrew.stores import Store, StoredRun
 
 MAX_RUNS = 256  # in flight, counting those that wait for their turn in a conversation
 MAX_KEPT = 500  # with no store: the paused runs kept in memory, and as many that have ended

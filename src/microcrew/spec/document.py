@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from microcrew.records.codec import mend
+from microcrew.records.codec import valid_unicode
 from microcrew.spec.shape import Place, SpecError
 
 MAX_BYTES = 1_000_000
@@ -72,7 +72,11 @@ class Document:
         if not re.fullmatch(r"tag:yaml.org,2002:(str|int|float|bool|null|seq|map)", node.tag):
             raise self._error(node, f"The tag {node.tag} is not allowed. Remove it, or quote text that starts with !.")
         if isinstance(node, yaml.ScalarNode):
-            return None if node.style is None and node.value in ("", "~", "null", "Null", "NULL") else mend(node.value)
+            return (
+                None
+                if node.style is None and node.value in ("", "~", "null", "Null", "NULL")
+                else valid_unicode(node.value)
+            )
         if isinstance(node, yaml.SequenceNode):
             return [self._plain(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
         return self._mapping(node, place, depth + 1)

@@ -16,9 +16,10 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from microcrew import bridge
 from microcrew.models.client import Models
-from microcrew.records.calls import Call, ModelCall, ToolUse, label
+from microcrew.records.calls import Call, ToolUse, label
 from microcrew.records.codec import clip
 from microcrew.records.errors import ConfigError, MicrocrewError, NodeError
+from microcrew.records.messages import ModelRequest
 from microcrew.runtime.local import execute
 from microcrew.runtime.outcomes import dump_outcome
 from microcrew.temporal.connection import query
@@ -69,7 +70,7 @@ class Activities:
 
     async def _execute(self, call: Call, events: list[Any]) -> str:
         plan = self.definition.plan.find(call.path)
-        by: Any = plan.llm if isinstance(call, ModelCall) else plan.node
+        by: Any = plan.llm if isinstance(call, ModelRequest) else plan.node
         if isinstance(call, ToolUse):
             by = plan.node._toolset()[call.name]
         try:

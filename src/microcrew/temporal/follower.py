@@ -17,7 +17,7 @@ from microcrew.engine.scope import Setting
 from microcrew.records.calls import Question
 from microcrew.records.errors import ConfigError
 from microcrew.records.events import Event, ModelFinished, RunFinished, Status, TextDelta
-from microcrew.records.messages import Usage
+from microcrew.records.usage import Usage
 from microcrew.runtime.local import LocalRuntime
 from microcrew.temporal.connection import PATIENCE, Handle, persist, query
 from microcrew.temporal.definition import Definition

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from microcrew.records.codec import mend
+from microcrew.records.codec import valid_unicode
 from microcrew.records.errors import ConfigError, ToolError, describe
 from microcrew.toolkits.files import part_of
 from microcrew.tools.tool import tool
@@ -83,7 +83,7 @@ class Email:
             )
         attached = [f"Attachment: {name}" for each in mail.walk() if (name := each.get_filename())]
         lines = [*_headers(mail, "From", "To", "Cc", "Date", "Subject"), *attached, "", *text.strip().splitlines()]
-        return part_of(mend("\n".join(lines)), part)
+        return part_of(valid_unicode("\n".join(lines)), part)
 
     @tool(approve=True)
     def send_email(self, to: str, subject: str, body: str) -> str:

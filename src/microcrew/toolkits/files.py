@@ -7,7 +7,7 @@ import shutil
 import uuid
 from pathlib import Path
 
-from microcrew.records.codec import mend
+from microcrew.records.codec import valid_unicode
 from microcrew.records.errors import ConfigError, ToolError
 from microcrew.tools.tool import tool
 
@@ -106,7 +106,7 @@ class Files:
         """Save text to a file, replacing what it held."""
         file, encoding = self._folder.find(path), self._folder.encoding.removesuffix("-sig")  # no byte-order mark
         try:
-            data = mend(text).encode(encoding)
+            data = valid_unicode(text).encode(encoding)
         except UnicodeEncodeError as error:
             raise ToolError(
                 f"These files are {encoding}, which has no {error.object[error.start]!r}. Leave it out."

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from microcrew import bridge
 from microcrew.records.calls import ToolResult
-from microcrew.records.codec import as_text, mend
+from microcrew.records.codec import as_text, valid_unicode
 from microcrew.records.errors import ToolError, describe
 from microcrew.records.messages import ToolSpec
 
@@ -85,7 +85,7 @@ class Tool:
             return ToolResult("Done." if value is None else as_text(value))
         except Exception as error:
             cause = f"{self.name} gave no result within {self.timeout:g} s." if limit.expired() else describe(error)
-            return ToolResult(mend(f"Error: {cause}"), failed=True)
+            return ToolResult(valid_unicode(f"Error: {cause}"), failed=True)
 
 
 @overload

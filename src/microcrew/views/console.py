@@ -15,8 +15,8 @@ from colorama import Fore, Style, just_fix_windows_console
 from microcrew.records import events
 from microcrew.records.calls import Path, address, label
 from microcrew.records.codec import as_text, clip
-from microcrew.records.messages import Usage
 from microcrew.records.sketch import Sketch
+from microcrew.records.usage import Usage
 from microcrew.views import in_notebook
 from microcrew.views.progress import Address, walk
 from microcrew.views.words import cost, count, dotted, duration, harmless, one_line, tokens, trouble
@@ -122,8 +122,8 @@ class Console:
             case events.ModelFinished(reused=False, reply=reply):
                 if thought := reply.message.reasoning or (reply.message.content if reply.message.tool_calls else ""):
                     self._say("·", Fore.MAGENTA, path, f"thinks: {one_line(thought)}")
-                if reply.slip:
-                    self._say("!", Fore.YELLOW, path, f"gave an unusable reply: {one_line(reply.slip)}")
+                if reply.problem:
+                    self._say("!", Fore.YELLOW, path, f"gave an unusable reply: {one_line(reply.problem)}")
             case events.ToolStarted():
                 values = {key: json.dumps(value, ensure_ascii=False) for key, value in event.arguments.items()}
                 arguments = ", ".join(f"{key}={one_line(value, 60)}" for key, value in values.items())

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from microcrew.records import events
 from microcrew.records.calls import Path, address
-from microcrew.records.messages import Usage
 from microcrew.records.sketch import Sketch
+from microcrew.records.usage import Usage
 from microcrew.runtime.trace import Trace
 from microcrew.views.words import cost, dotted, duration, tokens
 

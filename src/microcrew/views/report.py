@@ -14,9 +14,9 @@ from typing import Any
 from microcrew.models.providers import LOCAL
 from microcrew.models.text_protocol import as_text_protocol
 from microcrew.records import events
-from microcrew.records.calls import ModelCall, Path, address, label
+from microcrew.records.calls import Path, address, label
 from microcrew.records.codec import as_text, jsonable
-from microcrew.records.messages import Message, Reply
+from microcrew.records.messages import Message, ModelRequest, Reply
 from microcrew.runtime.trace import Trace
 from microcrew.views.picture import HINT, can_draw
 from microcrew.views.plot import LARGE, draw, measure, outline
@@ -133,13 +133,13 @@ class _Report:
 
 def _transcript(own: list[events.Event]) -> Iterator[str]:
     """One node's events in order."""
-    call = sent = ModelCall((), ())
+    call = sent = ModelRequest((), ())
     number, reply = 0, Reply(Message("assistant"))
     for n, event in enumerate(own):
         match event:
             case events.ModelStarted():
                 number += 1
-                call = ModelCall(event.path, call.messages + event.messages, event.tools, event.schema)
+                call = ModelRequest(event.path, call.messages + event.messages, event.tools, event.schema)
                 before = replace(sent, messages=(*sent.messages, reply.message))
                 reply = next((later.reply for later in own[n:] if isinstance(later, events.ModelFinished)), reply)
                 sent = as_text_protocol(call, reply.model.split(":")[0] == LOCAL.name) if reply.by_text else call
@@ -150,8 +150,8 @@ def _transcript(own: list[events.Event]) -> Iterator[str]:
                 yield _block(
                     dotted("reply", "reused" * event.reused, tokens(reply.usage)), _said(reply.message), "model"
                 )
-                if reply.slip:
-                    yield _block("unusable reply", reply.slip, "wait")
+                if reply.problem:
+                    yield _block("unusable reply", reply.problem, "wait")
             case events.ToolStarted():
                 yield _block(f"call: {event.name}", _json(event.arguments), "tool")
             case events.ToolFinished():
@@ -167,7 +167,7 @@ def _transcript(own: list[events.Event]) -> Iterator[str]:
                 yield _block(event.kind.replace("_", " "), text, "wait")
 
 
-def _request(number: int, facts: str, call: ModelCall, before: ModelCall) -> Iterator[str]:
+def _request(number: int, facts: str, call: ModelRequest, before: ModelRequest) -> Iterator[str]:
     """What a request adds to the conversation so far, so that the page grows only linearly with it."""
     new, old = ([(message.role, _said(message)) for message in one.messages] for one in (call, before))
     known = next((n for n, message in enumerate(new) if old[n : n + 1] != [message]), len(new))

@@ -6,7 +6,7 @@ import html
 import re
 
 from microcrew.records import events
-from microcrew.records.messages import Usage
+from microcrew.records.usage import Usage
 
 # Controls but for tab and newline, marks that reorder a line, and what no encoder or XML parser accepts.
 _HARMFUL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")

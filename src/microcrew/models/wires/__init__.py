@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from microcrew.records.calls import ModelCall
-from microcrew.records.messages import Message, Reply, ToolCall, Usage
+from microcrew.records.messages import Message, ModelRequest, Reply, ToolCall
+from microcrew.records.usage import Usage
 
 if TYPE_CHECKING:
     from microcrew.models.route import Route
@@ -20,7 +20,7 @@ _LENGTH = ("length", "max_tokens", "max_output_tokens", "model_context_window_ex
 _BLOCKED = ("content_filter", "refusal", "schema_enforcement_failed", "error", "incomplete", "abort")
 
 
-def schema_for(call: ModelCall, route: Route) -> dict[str, Any] | None:
+def schema_for(call: ModelRequest, route: Route) -> dict[str, Any] | None:
     """The schema that the service is to enforce. It is in the prompt too, and the answer is validated either way."""
     return call.schema if call.schema and (route.provider.any_schema or call.schema.get("type") == "object") else None
 

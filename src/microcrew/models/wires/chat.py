@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 from microcrew.models.providers import GEMINI, GROQ, LOCAL
 from microcrew.models.reading import text_of, tool_call
 from microcrew.models.wires import reply, schema_for
-from microcrew.records.calls import ModelCall
-from microcrew.records.messages import Message, Reply
+from microcrew.records.messages import Message, ModelRequest, Reply
 
 if TYPE_CHECKING:
     from microcrew.models.route import Route
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
-def encode(call: ModelCall, route: Route, stream: bool, extra: dict[str, Any]) -> dict[str, Any]:
+def encode(call: ModelRequest, route: Route, stream: bool, extra: dict[str, Any]) -> dict[str, Any]:
     schema, llm, groq = schema_for(call, route), route.llm, route.provider is GROQ
     stream = stream and not (schema and groq and "response_format" not in route.account.refused)  # Groq takes one only
     return {

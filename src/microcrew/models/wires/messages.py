@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from microcrew.models.reading import text_of, tool_call
 from microcrew.models.wires import reply, schema_for
-from microcrew.records.calls import ModelCall
-from microcrew.records.messages import Message, Reply
+from microcrew.records.messages import Message, ModelRequest, Reply
 
 if TYPE_CHECKING:
     from microcrew.models.route import Route
@@ -19,7 +18,7 @@ MAX_TOKENS = 16_000  # the service insists on a cap
 _INPUT = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
 
 
-def encode(call: ModelCall, route: Route, stream: bool, extra: dict[str, Any]) -> dict[str, Any]:
+def encode(call: ModelRequest, route: Route, stream: bool, extra: dict[str, Any]) -> dict[str, Any]:
     turns: list[dict[str, Any]] = []
     for message in call.messages:
         role = "assistant" if message.role == "assistant" else "user"

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 from microcrew.models.reading import text_of, tool_call
 from microcrew.models.trimming import size
 from microcrew.models.wires import reply, schema_for
-from microcrew.records.calls import ModelCall
-from microcrew.records.messages import Message, Reply
+from microcrew.records.messages import Message, ModelRequest, Reply
 
 if TYPE_CHECKING:
     from microcrew.models.route import Route
@@ -17,7 +16,7 @@ WINDOW = 8192  # tokens, at the least
 ROOM = 2048  # tokens kept for a reply that has no `max_tokens`
 
 
-def encode(call: ModelCall, route: Route, stream: bool, extra: dict[str, Any]) -> dict[str, Any]:
+def encode(call: ModelRequest, route: Route, stream: bool, extra: dict[str, Any]) -> dict[str, Any]:
     # A new size reloads the model, so the window only grows, by doubling. Two bytes a token allows for dense text.
     needed = size(call) // 2 + (route.llm.max_tokens or ROOM)
     route.account.window = window = max(route.account.window, WINDOW, 1 << needed.bit_length())

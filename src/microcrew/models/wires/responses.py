@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from microcrew.models.reading import text_of, tool_call
 from microcrew.models.wires import reply, schema_for
-from microcrew.records.calls import ModelCall
-from microcrew.records.messages import Message, Reply
+from microcrew.records.messages import Message, ModelRequest, Reply
 
 if TYPE_CHECKING:
     from microcrew.models.route import Route
 
 
-def encode(call: ModelCall, route: Route, stream: bool, extra: dict[str, Any]) -> dict[str, Any]:
+def encode(call: ModelRequest, route: Route, stream: bool, extra: dict[str, Any]) -> dict[str, Any]:
     schema = schema_for(call, route)
     # Strict mode, the default here, refuses optional fields and open dictionaries.
     return {

@@ -1,0 +1,121 @@
+"""`Attachment`: a picture or a PDF, as a value that a crew can pass on and a model can see."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from microcrew.records.errors import GraphError
+
+MAX_BYTES = 20 * 2**20
+PDF = "application/pdf"
+JSON_KEY = "$attachment"
+
+# How each kind of file begins.
+_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"RIFF....WEBP",
+    PDF: rb".{0,1024}?%PDF-",
+}
+
+
+class Attachment:
+    """A PNG, JPEG, GIF or WebP picture, or a PDF, from a path or from bytes.
+
+    The file is read at once. From then on the attachment is known by its content, and `name` is only for people.
+    """
+
+    def __init__(self, source: str | os.PathLike[str] | bytes, media_type: str | None = None) -> None:
+        if isinstance(source, bytes | bytearray | memoryview):
+            self.name, self.data = "", bytes(source)
+        elif isinstance(source, str | os.PathLike):
+            self.name, self.data = Path(source).name, _read(Path(source).expanduser())
+        else:
+            raise GraphError(f"Attachment takes a file's path or its bytes, not {type(source).__name__}.")
+        called = self.name or "The attachment"
+        if len(self.data) > MAX_BYTES:
+            raise GraphError(f"{called} is larger than {MAX_BYTES // 2**20} MiB, the limit. Shrink it or split it.")
+        self.media_type = _media_type(self.data, called)
+        if media_type and media_type.lower().replace("/jpg", "/jpeg") != self.media_type:
+            raise GraphError(f"{called} holds {self.media_type}, not {media_type}. Leave media_type out.")
+        self.digest = hashlib.blake2b(self.data, digest_size=16).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Attachment) and other.digest == self.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        return f"Attachment({self.name or self.media_type!r}, {len(self.data):,} bytes)"
+
+    def __str__(self) -> str:
+        """What stands in its place in a prompt. It has no file name, so a renamed file is the same call."""
+        return f"[{'PDF' if self.is_pdf else 'picture'} {self.digest[:8]}]"
+
+    @property
+    def is_pdf(self) -> bool:
+        return self.media_type == PDF
+
+    @property
+    def base64(self) -> str:
+        return base64.b64encode(self.data).decode()
+
+    @property
+    def data_url(self) -> str:
+        return f"data:{self.media_type};base64,{self.base64}"
+
+    @classmethod
+    def from_data_url(cls, url: str, name: str = "") -> Attachment:
+        header, _, encoded = url.partition(",")
+        if not (header.startswith("data:") and header.endswith(";base64")):
+            raise GraphError("An attachment's data URL begins like `data:image/png;base64,`. Encode the file so.")
+        try:
+            data = base64.b64decode(encoded)
+        except ValueError as error:
+            raise GraphError(f"An attachment's data URL is not valid base64 ({error}). Encode it again.") from None
+        attachment = cls(data)
+        attachment.name = name
+        return attachment
+
+    def as_json(self) -> dict[str, str]:
+        """Its form in a store and in an event."""
+        return {JSON_KEY: self.data_url, "name": self.name}
+
+    @classmethod
+    def from_json(cls, value: Any) -> Attachment:
+        if isinstance(value, Attachment):
+            return value
+        if not (isinstance(value, dict) and isinstance(value.get(JSON_KEY), str)):
+            raise ValueError("it is not an Attachment")
+        return cls.from_data_url(value[JSON_KEY], str(value.get("name", "")))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> Any:
+        from pydantic_core import core_schema
+
+        as_json = core_schema.plain_serializer_function_ser_schema(cls.as_json, when_used="json")
+        return core_schema.no_info_plain_validator_function(cls.from_json, serialization=as_json)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise GraphError(f"Can't attach {path}: {error.strerror}. Check the path.") from None
+
+
+def _media_type(data: bytes, called: str) -> str:
+    for media_type, signature in _SIGNATURES.items():
+        if re.match(signature, data, re.DOTALL):
+            return media_type
+    raise GraphError(
+        f"{called} is no PNG, JPEG, GIF or WebP picture, and no PDF. Convert it to one, or pass its text as a string."
+    )
