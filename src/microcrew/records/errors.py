@@ -6,7 +6,8 @@ MicrocrewError
 ├── ConfigError     a wrong setting, a missing key or a missing extra
 ├── StoreError      the store is damaged, newer, full or busy
 ├── ModelError      the service gave no usable reply
-│   └── ModelTimeout
+│   ├── ModelTimeout
+│   └── ModelUnavailable
 ├── NodeError       a node could not finish its work
 ├── BudgetError     the run reached its budget
 └── RunError        the run did not finish; `.result` holds what did
@@ -45,6 +46,10 @@ class ModelError(MicrocrewError):
 
 class ModelTimeout(ModelError, TimeoutError):
     """The service did not answer in time."""
+
+
+class ModelUnavailable(ModelError):
+    """No request to this model can succeed for now: its key is refused, its quota is spent, or it does not exist."""
 
 
 class NodeError(MicrocrewError):
