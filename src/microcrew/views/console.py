@@ -10,8 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TextIO
 
-from colorama import Fore, Style, just_fix_windows_console
-
 from microcrew.records import events
 from microcrew.records.calls import Path, address, label
 from microcrew.records.codec import as_text, clip
@@ -24,7 +22,9 @@ from microcrew.views.words import cost, count, dotted, duration, harmless, one_l
 MAX_OUTPUT = 2000  # characters of an output
 SMALL_MAP, FIRST_ITEMS = 10, 2  # of a larger map, only the first items are shown line by line
 QUIET_SECONDS = 5  # between two lines about the same kind of trouble in the other items
-ENDINGS = {"done": ("✓", Fore.GREEN), "failed": ("✗", Fore.RED), "skipped": ("-", Style.DIM)}
+RESET, BOLD, DIM = "\x1b[0m", "\x1b[1m", "\x1b[2m"
+RED, GREEN, YELLOW, BLUE, MAGENTA, CYAN = (f"\x1b[{code}m" for code in range(31, 37))
+ENDINGS = {"done": ("✓", GREEN), "failed": ("✗", RED), "skipped": ("-", DIM)}
 PLAIN_MARKS = str.maketrans(
     {"▸": ">", "✓": "+", "✗": "x", "↻": "=", "→": "->", "←": "<-", "│": "|", "·": "-", "…": "..."}
 )
@@ -52,7 +52,9 @@ class Console:
         terminal = stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
         wanted = terminal or os.environ.get("FORCE_COLOR") or (stream is sys.stdout and in_notebook())
         self._coloured = bool(wanted) and not os.environ.get("NO_COLOR")
-        if self._coloured:
+        if self._coloured and sys.platform == "win32":
+            from colorama import just_fix_windows_console
+
             just_fix_windows_console()
         self._begin(Sketch("", "crew"))
 
@@ -77,7 +79,7 @@ class Console:
             items, rest = divmod(large.ended, large.members)
             if not rest and (items % math.ceil(large.items / 10) == 0 or items == large.items):
                 failed = f"{large.failed:,} failed" * bool(large.failed)
-                self._say("…", Fore.CYAN, event.path[:-2], dotted(f"{items:,} of {large.items:,} items", failed))
+                self._say("…", CYAN, event.path[:-2], dotted(f"{items:,} of {large.items:,} items", failed))
 
     def _note(self, event: events.Event) -> None:
         """Keep the counts, whether or not the event is shown."""
@@ -112,43 +114,43 @@ class Console:
         path, node = event.path, self._nodes.get(address(event.path))
         match event:
             case events.RunStarted() if self._total > 1:
-                self._say("▸", Fore.CYAN, (event.graph.name,), f"{self._total:,} nodes · run {event.run_id}")
+                self._say("▸", CYAN, (event.graph.name,), f"{self._total:,} nodes · run {event.run_id}")
             case events.NodeStarted() | events.NodeFinished(status="done") if node and node.kind == "crew":
                 pass  # its members' lines name it
             case events.NodeStarted():
                 number = self._numbers.get(address(path))
                 place = f"{number} of {self._total}" if number and self._total > 1 else node.note if node else ""
-                self._say("▸", Fore.CYAN, path, dotted("started", place))
+                self._say("▸", CYAN, path, dotted("started", place))
             case events.ModelFinished(reused=False, reply=reply):
                 if thought := reply.message.reasoning or (reply.message.content if reply.message.tool_calls else ""):
-                    self._say("·", Fore.MAGENTA, path, f"thinks: {one_line(thought)}")
+                    self._say("·", MAGENTA, path, f"thinks: {one_line(thought)}")
                 if reply.problem:
-                    self._say("!", Fore.YELLOW, path, f"gave an unusable reply: {one_line(reply.problem)}")
+                    self._say("!", YELLOW, path, f"gave an unusable reply: {one_line(reply.problem)}")
             case events.ToolStarted():
                 values = {key: json.dumps(value, ensure_ascii=False) for key, value in event.arguments.items()}
                 arguments = ", ".join(f"{key}={one_line(value, 60)}" for key, value in values.items())
-                self._say("→", Fore.BLUE, path, one_line(f"{event.name}({arguments})"))
+                self._say("→", BLUE, path, one_line(f"{event.name}({arguments})"))
             case events.ToolFinished():
                 result = f"{event.name}{' (reused)' * event.reused}: {one_line(event.result)}"
-                self._say("←", Fore.RED if event.failed else Fore.BLUE, path, result)
+                self._say("←", RED if event.failed else BLUE, path, result)
             case events.RoundFinished():
-                self._say("↻", Fore.CYAN, path, f"round {event.round} ended{', condition met' * event.satisfied}")
+                self._say("↻", CYAN, path, f"round {event.round} ended{', condition met' * event.satisfied}")
             case events.MapStarted():
                 shown = f"showing the first {FIRST_ITEMS}" * (path in self._maps)
-                self._say("…", Fore.CYAN, path, dotted(count(event.items, "item"), shown))
+                self._say("…", CYAN, path, dotted(count(event.items, "item"), shown))
             case events.Asked():
-                self._say("?", Fore.YELLOW, path, "needs an approval" if event.question.approval else "has a question")
+                self._say("?", YELLOW, path, "needs an approval" if event.question.approval else "has a question")
             case events.Notice():
-                self._say("!", Fore.YELLOW, (), event.text)
+                self._say("!", YELLOW, (), event.text)
             case events.NodeFinished():
                 self._show_node(event, node)
             case events.RunFinished():
                 self._show_run(event)
             case _ if text := trouble(event):
-                self._say("!", Fore.YELLOW, path, one_line(text, 400))
+                self._say("!", YELLOW, path, one_line(text, 400))
 
     def _show_node(self, end: events.NodeFinished, node: Sketch | None) -> None:
-        mark, colour = ENDINGS.get(end.status, ("!", Fore.YELLOW))
+        mark, colour = ENDINGS.get(end.status, ("!", YELLOW))
         saved = self._saving(end.path)
         if end.status == "skipped":
             self._say(mark, colour, end.path, dotted("skipped", end.error))
@@ -166,7 +168,7 @@ class Console:
         reused = f"{count(self._reused, 'call')} reused" * bool(self._reused)
         facts = dotted(cost(end), reused, self._saving(()))
         body = one_line(end.error, 300) or "\n".join(f"{question.id}: {question.text}" for question in end.questions)
-        self._say(*ENDINGS.get(end.status, ("!", Fore.YELLOW)), (f"Run {end.status}",), facts, body)
+        self._say(*ENDINGS.get(end.status, ("!", YELLOW)), (f"Run {end.status}",), facts, body)
 
     def _saving(self, path: Path) -> str:
         saved = self._saved.pop(path, None)
@@ -177,9 +179,9 @@ class Console:
     def _say(self, mark: str, colour: str, path: Path, text: str, body: str = "") -> None:
         def paint(style: str, words: str) -> str:
             words = harmless(words).replace("\n", "\\n")
-            return f"{style}{words}{Style.RESET_ALL}" if self._coloured else words
+            return f"{style}{words}{RESET}" if self._coloured else words
 
-        name = f"{paint(colour + Style.BRIGHT, label(path))}  " if path else ""
+        name = f"{paint(colour + BOLD, label(path))}  " if path else ""
         lines = [f"{paint(colour, mark)} {name}{paint('', text)}"]
         body = harmless(clip(body.strip("\n"), MAX_OUTPUT))
         lines += [f"  {paint(colour, '│')} {line}" for line in body.splitlines()]
