@@ -11,7 +11,8 @@ import huggingface_hub
 import pytest
 
 from microcrew import LLM, Agent, Crew, MicrocrewError, Tool
-from microcrew.models import convert, embedded
+from microcrew.models import local
+from microcrew.models.local import convert
 
 TINY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -21,7 +22,7 @@ def ask(task, model=TINY, **settings):
 
 
 def post(path, key=None, **body):
-    url, own = embedded.start(TINY)
+    url, own = local.start(TINY)
     headers = {"Authorization": f"Bearer {key or own}"}
     request = urllib.request.Request(url.removesuffix("/v1") + path, json.dumps(body).encode(), headers)
     with urllib.request.urlopen(request) as response:
@@ -68,7 +69,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
 
 def test_a_gguf_on_the_hub_is_used_as_it_is(hub):
     (hub / "small.gguf").touch()
-    assert embedded.model_file("someone/models/small.gguf") == hub / "small.gguf"
+    assert local.model_file("someone/models/small.gguf") == hub / "small.gguf"
 
 
 def test_with_no_network_the_error_says_what_else_to_do(hub):
@@ -91,13 +92,13 @@ def test_an_interrupted_conversion_leaves_no_model_behind(hub, monkeypatch):
         (hub / name).write_text('{"model_type": "llama", "vocab_size": 49152}')
     monkeypatch.setattr(convert, "convert", half)
     with pytest.raises(KeyboardInterrupt):
-        embedded.model_file("someone/model")
+        local.model_file("someone/model")
     assert not [file for file in (hub / "cache").iterdir() if file.suffix != ".lock"]
 
 
 @pytest.mark.model
 def test_two_processes_convert_once_and_the_model_makes_sense(tmp_path):
-    code = f"from microcrew.models.embedded import model_file; print(model_file({TINY!r}))"
+    code = f"from microcrew.models.local import model_file; print(model_file({TINY!r}))"
     both = [python(code, MICROCREW_CACHE=str(tmp_path)) for _ in range(2)]
     paths, notes = zip(*(process.communicate() for process in both), strict=True)
     assert paths[0] == paths[1]
@@ -108,7 +109,7 @@ def test_two_processes_convert_once_and_the_model_makes_sense(tmp_path):
 @pytest.mark.model
 def test_threads_share_one_loopback_server_that_wants_its_key():
     with ThreadPoolExecutor(4) as pool:
-        [(url, _)] = set(pool.map(embedded.start, [TINY] * 4))
+        [(url, _)] = set(pool.map(local.start, [TINY] * 4))
     assert url.startswith("http://127.0.0.1:")
     with pytest.raises(urllib.error.HTTPError, match="401"):
         post("/v1/chat/completions", key="wrong", messages=[])

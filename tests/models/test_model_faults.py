@@ -193,7 +193,7 @@ def test_deltas_add_up_to_the_answer_however_the_reply_is_split(reasoning, answe
 
 def test_of_the_embedded_models_guided_replies_only_the_answer_is_streamed(at, monkeypatch):
     service = at(streamed=True)
-    monkeypatch.setattr("microcrew.models.embedded.start", lambda model: (service.server.url, "key"))
+    monkeypatch.setattr("microcrew.models.local.start", lambda model: (service.server.url, "key"))
     replies = 'Need: the sum.\nTool: add {"a": 1, "b": 2}', "Need: nothing more.\nTool: none\nIt is 3."
     assert service.run(*replies, tools=service.add, llm="local").output == "It is 3."
     assert [event.text for event in service.of("text_delta")] == ["It", " is", " 3."]

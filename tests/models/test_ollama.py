@@ -10,7 +10,7 @@ from typing import Literal
 import pytest
 
 from microcrew import LLM, Agent, Crew, RunError
-from microcrew.models import embedded
+from microcrew.models import local
 
 pytestmark = [pytest.mark.model, pytest.mark.timeout(600), pytest.mark.xdist_group("ollama")]
 
@@ -41,7 +41,7 @@ Its result comes back in <tool_response>.{{ end }}<|im_end|>
 
 @pytest.fixture(scope="module")
 def host(program, tmp_path_factory):
-    ollama, folder, weights = program("ollama"), tmp_path_factory.mktemp("ollama"), embedded.model_file("")
+    ollama, folder, weights = program("ollama"), tmp_path_factory.mktemp("ollama"), local.model_file("")
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     settings = {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1", "HOME": str(folder), "OLLAMA_MODELS": str(folder)}

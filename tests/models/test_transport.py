@@ -107,7 +107,7 @@ def test_the_proxy_variables_are_honoured_at_each_run(transport, proxy, monkeypa
 def test_a_model_on_this_machine_is_never_proxied(at, proxy, monkeypatch):
     service = at("ollama")
     assert service.run("Direct").output == "Direct"
-    monkeypatch.setattr("microcrew.models.embedded.start", lambda model: (service.server.url, "key"))
+    monkeypatch.setattr("microcrew.models.local.start", lambda model: (service.server.url, "key"))
     assert service.run("Direct", llm="local").output == "Direct"
 
 

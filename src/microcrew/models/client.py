@@ -17,7 +17,7 @@ from microcrew.models.llm import LLM, LLMLike, choose, listed
 from microcrew.models.providers import LOCAL, OLLAMA
 from microcrew.models.reading import Deltas, tidy
 from microcrew.models.route import Route
-from microcrew.models.text_protocol import ANSWER, converse
+from microcrew.models.text_protocol import converse
 from microcrew.models.trimming import Cuts, largest_part
 from microcrew.records.calls import Path
 from microcrew.records.errors import ConfigError, ModelError, ModelTimeout
@@ -123,14 +123,18 @@ class Models:
     async def _ask(self, route: Route, call: ModelRequest, notify: Notify, retry: bool) -> Reply:
         deltas, by_text = None, route.by_text
 
-        async def send(sent: ModelRequest, extra: dict[str, Any]) -> Reply:
+        async def send(sent: ModelRequest, extra: dict[str, Any], after: str = "") -> Reply:
             nonlocal deltas
-            after = ANSWER if "grammar" in extra else ""
             deltas = Deltas(partial(notify, TextDelta), bool(call.tools), after) if self.deltas else None
             on_wait = partial(notify, Waiting, route.name)
             return await route.request(sent, extra, deltas.feed if deltas else None, on_wait, retry)
 
-        reply = await (converse(call, send, route.provider is LOCAL) if by_text else send(call, {}))
+        if by_text and route.provider is LOCAL:
+            from microcrew.models import local
+
+            reply = await local.converse(call, send)
+        else:
+            reply = await (converse(call, send) if by_text else send(call, {}))
         # When it is asked for its final answer, a model is offered no tools, but may write a call all the same.
         names = [tool.name for tool in call.tools] or [m.name for m in call.messages if m.role == "tool"]
         message = tidy(reply.message, names)

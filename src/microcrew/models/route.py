@@ -118,9 +118,9 @@ class Route:
     ) -> Reply:
         """Send one request when the rate limit allows. Whatever the service does wrong is a `Failure`."""
         if self.provider is LOCAL and not self.url:
-            from microcrew.models import embedded
+            from microcrew.models import local
 
-            self._aim(*await bridge.call(embedded.start, self.model))
+            self._aim(*await bridge.call(local.start, self.model))
         whole = self.wire.encode(call, self, on_text is not None, extra)
         sent = {key: value for key, value in whole.items() if value is not None and key not in self.account.refused}
         body = _ENCODER.encode(sent).encode(errors="replace")

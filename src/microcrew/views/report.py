@@ -11,6 +11,7 @@ from dataclasses import replace
 from importlib.resources import files
 from typing import Any
 
+from microcrew.models import local
 from microcrew.models.providers import LOCAL
 from microcrew.models.text_protocol import as_text_protocol
 from microcrew.records import events
@@ -142,7 +143,8 @@ def _transcript(own: list[events.Event]) -> Iterator[str]:
                 call = ModelRequest(event.path, call.messages + event.messages, event.tools, event.schema)
                 before = replace(sent, messages=(*sent.messages, reply.message))
                 reply = next((later.reply for later in own[n:] if isinstance(later, events.ModelFinished)), reply)
-                sent = as_text_protocol(call, reply.model.split(":")[0] == LOCAL.name) if reply.by_text else call
+                as_sent = local.as_sent if reply.model.split(":")[0] == LOCAL.name else as_text_protocol
+                sent = as_sent(call) if reply.by_text else call
                 yield from _request(number, dotted(event.model, "text protocol" * (sent != call)), sent, before)
             case events.ModelFinished():
                 if reply.message.reasoning:

@@ -1,39 +1,17 @@
-"""The embedded model: finding its file, and serving it with llama.cpp inside this process."""
+"""Finding a model's GGUF file: on this machine, on Hugging Face, or by converting its weights."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-import secrets
 import sys
-import threading
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
-from microcrew.models import convert
+from microcrew.models.local import convert
 from microcrew.records.errors import ConfigError, ModelError, describe, require
 
 DEFAULT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-WINDOW = 8192  # tokens
-
-_servers: dict[Path, tuple[Any, str]] = {}
-_files: dict[str, Path] = {}
-_starting = threading.Lock()
-
-
-def start(model: str) -> tuple[str, str]:
-    """The base URL and key of this process's server for a model. The first call blocks until it is ready."""
-    with _starting:
-        llama = _llama()
-        if model not in _files:
-            _files[model] = model_file(model)
-        if (path := _files[model]) not in _servers:
-            key = secrets.token_urlsafe(32)
-            _servers[path] = _serve(llama, path, key), key
-        server, key = _servers[path]
-    return f"{server.listening_address}/v1", key
 
 
 def model_file(model: str) -> Path:
@@ -91,36 +69,4 @@ def _fetch(repo: str, name: str) -> Path:
         raise ModelError(
             f"Can't fetch {name} of {repo} from Hugging Face ({describe(error).splitlines()[0]}). Check the name, "
             'the network and the free disk space, or name a file that you have, as "local:path/to/model.gguf".'
-        ) from error
-
-
-def _llama() -> ModuleType:
-    # By default OpenMP's threads spin for so long that one busy core slows the model more than tenfold.
-    # It reads this setting once, on loading, so it is taken back before a child process can inherit it.
-    ours = not {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys()
-    if ours:
-        os.environ["GOMP_SPINCOUNT"] = "1000"
-    try:
-        return require("xllamacpp", "local")
-    finally:
-        if ours:
-            del os.environ["GOMP_SPINCOUNT"]
-
-
-def _serve(llama: ModuleType, path: Path, key: str) -> Any:
-    params = llama.CommonParams()
-    params.model.path = str(path)
-    params.hostnames, params.port, params.api_keys = ["127.0.0.1"], 0, [key]
-    params.ui = params.endpoint_slots = params.warmup = False
-    params.verbosity = -1
-    params.n_ctx, params.n_parallel = WINDOW, 1
-    params.flash_attn_type = 0  # off: on a CPU it nearly halves the speed of writing after a long prompt
-    params.n_predict = 2048  # a small model that is caught in a loop would otherwise fill the window
-    params.cache_ram_mib = 1024  # keeps the prompts of agents that take turns, so that none is read twice
-    try:
-        return llama.Server(params)
-    except RuntimeError as error:
-        raise ModelError(
-            f"llama.cpp can't load {path} ({error}). The file is damaged, is no GGUF chat model, or needs more "
-            "memory than is free. If microcrew fetched it, delete it and it is fetched again."
         ) from error
