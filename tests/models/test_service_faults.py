@@ -29,7 +29,7 @@ def rejected(generation, words="Failed to call a function.", code="tool_use_fail
 def test_a_rejected_generation_that_is_a_good_call_runs(service, generation):
     result = service.run(rejected(generation), "3", tools=service.add)
     assert (result.output, service.added) == ("3", [(1, 2)])
-    assert result.usage.input_tokens is None  # unknown, not zero
+    assert result.usage.partial  # a rejected generation reports no tokens, and the other reply's are kept
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from microcrew.records.attachment import Attachment
 from microcrew.records.calls import Path
-from microcrew.records.usage import Usage
+from microcrew.records.usage import UNREPORTED, Usage
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,8 @@ class Reply:
     }
 
     message: Message
-    usage: Usage = Usage(None, None, 1)
+    usage: Usage = UNREPORTED
     problem: str = ""  # why the reply can't be used, worded for the model
     model: str = ""
     by_text: bool = False  # tools went by the text protocol
+    finish_reason: str = ""  # stop, length, content_filter, tool_call or error; "" in a reply stored without one
