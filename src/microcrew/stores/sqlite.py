@@ -17,9 +17,9 @@ from typing import Any, Self
 from microcrew.records.codec import dump_event, load_event
 from microcrew.records.errors import StoreError
 from microcrew.records.events import Event, RunFinished, TextDelta
-from microcrew.runtime.keys import unique
-from microcrew.runtime.session import MAX_TURNS, MAX_TURNS_IN_MEMORY
 
+MAX_TURNS = 20
+MAX_TURNS_IN_MEMORY = 10_000  # of all the sessions of a crew that has no store
 VERSION = 1
 APPLICATION_ID = 0x6D637277  # "mcrw", so that another program's database is never written to
 _TABLES = (
@@ -123,6 +123,10 @@ class Store:
             for table, column in (("runs", "id"), ("calls", "run"), ("events", "run"), ("turns", "run")):
                 db.execute(f"DELETE FROM {table} WHERE {column} = ?", (run_id,))
 
+    def claim(self, run_id: str) -> StoredRun:
+        """Become the run's one driver, until the claim is closed."""
+        return StoredRun(self, run_id)
+
     def turns(self, crew: str, session: str) -> list[tuple[str, str]]:
         sql = "SELECT said, answer FROM turns WHERE crew = ? AND session = ? ORDER BY id DESC LIMIT ?"
         return self._read(sql, crew, session, MAX_TURNS)[::-1]
@@ -195,16 +199,19 @@ class StoredRun:
     """A run in a store, held by this driver alone until it is closed."""
 
     def __init__(self, store: Store, run_id: str) -> None:
-        self.store, self.run_id, self._driver = store, run_id, unique()
+        self.store, self.run_id, self._driver = store, run_id, os.urandom(16).hex()
         self._unwritten: list[Event] = []
         self.opening: Any = None  # how the run was last started
+        self.crew: str | None = None
+        self.session: str | None = None
         with store._explained():
             self._lock = store._hold(self._driver)
         try:
             with store._writing() as db:
-                for driver, opening in db.execute("SELECT driver, opening FROM runs WHERE id = ?", (run_id,)):
+                found = db.execute("SELECT driver, crew, session, opening FROM runs WHERE id = ?", (run_id,))
+                for driver, crew, session, opening in found:
                     store._take_over(run_id, driver)
-                    self.opening = json.loads(opening)
+                    self.crew, self.session, self.opening = crew, session, json.loads(opening)
                 db.execute("UPDATE runs SET driver = ? WHERE id = ?", (self._driver, run_id))
                 self.outcomes = dict(db.execute("SELECT key, outcome FROM calls WHERE run = ?", (run_id,)))
         except BaseException:
@@ -220,6 +227,17 @@ class StoredRun:
             db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?, 'running', ?, ?, ?, ?)", row)
             db.execute("DELETE FROM events WHERE run = ?", (self.run_id,))
 
+    def write(self, outcomes: dict[str, str | None], events: list[Event]) -> None:
+        """Keep calls' outcomes and events in one transaction. An outcome of `None` is erased."""
+        rows = [(self.run_id, json.dumps(dump_event(event))) for event in events if not isinstance(event, TextDelta)]
+        with self.store._writing() as db:
+            for key, outcome in outcomes.items():
+                if outcome is None:
+                    db.execute("DELETE FROM calls WHERE run = ? AND key = ?", (self.run_id, key))
+                else:
+                    db.execute("INSERT OR REPLACE INTO calls VALUES (?, ?, ?)", (self.run_id, key, outcome))
+            db.executemany("INSERT INTO events VALUES (NULL, ?, ?)", rows)
+
     def add_event(self, event: Event) -> None:
         """Events wait for the next write, so that each call costs one transaction."""
         if not isinstance(event, TextDelta):
@@ -233,7 +251,7 @@ class StoredRun:
 
     def end(self, event: RunFinished) -> None:
         self.add_event(event)
-        sql = "UPDATE runs SET status = ?, updated = ?, driver = NULL WHERE id = ?"
+        sql = "UPDATE runs SET status = ?, updated = ? WHERE id = ?"
         self._write(sql, event.status, time.time(), self.run_id)
 
     def close(self) -> None:
