@@ -76,6 +76,37 @@ def test_titles_totals_and_notes_are_left_out_and_named(sheet, footer):
     assert lines[3:] == SUMS
 
 
+@pytest.mark.parametrize("label", ["Итого", "合計", "Totalt", "Total 2024"])
+def test_a_total_with_a_known_label_is_left_out(sheet, label):
+    lines = total(sheet(f"city,amount\nOslo,100\nLima,250\nPune,40\n{label},390\n"))
+    assert lines == [f"Left out line 5, a total: {label} 390", "sum of amount: 390"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "lines", "without"),
+    [
+        ("Oslo,100 Lima,250 Pune,40 Jumla,390", [5], "390"),
+        ("Jumla,390 Oslo,100 Lima,250 Pune,40", [2], "390"),
+        ("a,1 b,4 Nusu,5 c,7 d,9 Nusu,16 Jumla,21", [4, 7, 8], "21"),
+        ("a,10 b,20 c,30 d,5 Jumla,65", [6], "65"),
+        ("a,33.33 b,33.33 c,33.33 Jumla,100.00", [5], "99.99"),
+    ],
+)
+def test_a_total_in_any_language_is_named_with_the_figure_without_it(sheet, rows, lines, without):
+    data = sheet("\n".join(["city,amount", *rows.split()]))
+    *named, alternative, _ = total(data)
+    assert [int(note.split()[2].rstrip(",")) for note in named] == lines
+    assert alternative == f"Without such lines, the sum of amount is {without}."
+    assert "Jumla" in named[-1]
+    assert named[-1] in data.describe_csv("a.csv")
+    assert named[-1] in data.aggregate_csv("a.csv", "count", "city")
+
+
+def test_a_row_that_is_a_sum_by_chance_still_counts(sheet):
+    assert total(sheet("city,amount\na,10\nb,20\nc,30\n"))[-1] == "sum of amount: 60"
+    assert total(sheet("city,amount\na,10\nb,20\nc,30\nd,7\n")) == ["sum of amount: 67"]
+
+
 def test_every_doubt_is_told_with_the_figure(sheet):
     assert total(sheet("firm,land,amount\nTotal,FR,$5\nAcme,fr,$1\nBest,UK,\n"), "land") == [
         "Counted line 2, though it may be a total: Total FR $5",

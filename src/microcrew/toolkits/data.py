@@ -7,6 +7,7 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
@@ -16,8 +17,10 @@ from microcrew.crew import Crew
 from microcrew.engine.flow import Map
 from microcrew.engine.step import step
 from microcrew.records.errors import ConfigError, ToolError
-from microcrew.toolkits.files import Folder
-from microcrew.toolkits.sheet import AMOUNT, Sheet, loosely, read_sheet
+from microcrew.tables.amounts import is_amount
+from microcrew.tables.reading import show
+from microcrew.toolkits.folder import Folder
+from microcrew.toolkits.sheet import Sheet, likely_totals, loosely
 from microcrew.tools.tool import tool
 
 MAX_PIECES = 40  # whose summaries must fit in one prompt
@@ -41,18 +44,17 @@ class Data:
         if not (isinstance(piece_size, int) and piece_size >= 100):
             raise ConfigError(f"`piece_size` is a number of characters from 100 up, not {piece_size!r}.")
         self._folder, self.decimal = Folder(root, encoding), decimal
-        crew = contextvars.Context().run(
-            _summariser, self._folder, piece_size
-        )  # so that it joins no crew of the user's
+        # In an empty context, so that it joins no crew of the user's.
+        crew = contextvars.Context().run(_summariser, self._folder, piece_size)
         self.summarise_file = crew.as_tool("summarise_file", "Summarise a text file. The message is its path alone.")
         self.tools = [self.describe_csv, self.aggregate_csv, self.summarise_file]
 
     @tool
     def describe_csv(self, path: str) -> str:
         """Show the number of rows and the columns of a CSV file."""
-        sheet = read_sheet(self._folder.read(path), self.decimal)
+        sheet = Sheet(self._folder.read(path), self.decimal)
         columns = (f"{name or '(no name)'}: {_describe(sheet, index)}" for index, name in enumerate(sheet.header))
-        return "\n".join([f"{len(sheet.rows)} rows", *sheet.notes, *columns])
+        return "\n".join([f"{len(sheet.rows)} rows", *sheet.notes, *_doubts_in_any_column(sheet), *columns])
 
     @tool
     def aggregate_csv(
@@ -67,9 +69,16 @@ class Data:
         Args:
             group_by: Another column, for a figure for each of its values. Leave out for one figure.
         """
-        sheet = read_sheet(self._folder.read(path), self.decimal)
+        sheet = Sheet(self._folder.read(path), self.decimal)
         cells = sheet.cells(sheet.find(column))
-        values, unit = (dict.fromkeys(cells, Decimal(1)), "") if operation == "count" else sheet.numbers(cells)
+        if operation == "count":
+            values, unit = dict.fromkeys(cells, Decimal(1)), ""
+            notes = [*sheet.notes, *_doubts_in_any_column(sheet)]
+        else:
+            values, unit = sheet.numbers(cells)
+            notes = [*sheet.notes, *_doubts(sheet, column, values, unit, operation)]
+        if len(cells) < len(sheet.rows):
+            notes.append(f"Rows left out for having no {column}: {len(sheet.rows) - len(cells)}")
         key = sheet.find(group_by) if group_by else None
         groups: dict[str, dict[int, str]] = {}
         for line, row in sheet.rows.items():
@@ -80,15 +89,15 @@ class Data:
             label = "" if key is None else f" for {' / '.join(dict.fromkeys(names.values()))}"
             found = [values[line] for line in names if line in values]
             figures.append(f"{operation} of {column}{label}: {_figure(operation, found, unit)}")
-        empty = [f"Rows left out for having no {column}: {gaps}"] if (gaps := len(sheet.rows) - len(cells)) else []
-        return "\n".join([*sheet.notes, *empty, *figures]) or "The file has no rows."
+        return "\n".join([*notes, *figures]) or "The file has no rows."
 
 
 def _summariser(folder: Folder, size: int) -> Crew:
     """A crew, not a function, so that it has the caller's model, budget and journal."""
 
     def split(*, message: str) -> list[str]:
-        if not (text := folder.read(message.strip()).strip()):
+        text = folder.read(message.strip()).strip()
+        if not text:
             raise ToolError(f"{message!r} is empty.")
         most = f".{{{size // 2},{size - 1}}}"  # a piece ends at a line's end if it can, and else between words
         pieces = re.findall(rf"(?s).{{1,{size}}}\Z|{most}\n|{most}\s|.{{{size}}}", text)
@@ -107,22 +116,48 @@ def _summariser(folder: Folder, size: int) -> Crew:
     return crew
 
 
+def _doubts(sheet: Sheet, column: str, values: dict[int, Decimal], unit: str, operation: str) -> list[str]:
+    """Notes on rows that look like totals by their numbers alone. They still count, since 10, 20, 30 may be data."""
+    totals = likely_totals(values)
+    if not totals:
+        return []
+    notes = [
+        f"Counted line {line}, though it may be a total, as it is the sum of other rows: {show(sheet.rows[line])}"
+        for line in totals[-10:]
+    ]
+    others = [values[line] for line in values.keys() - totals]
+    return [*notes, f"Without such lines, the {operation} of {column} is {_figure(operation, others, unit)}."]
+
+
+def _doubts_in_any_column(sheet: Sheet) -> list[str]:
+    for index, name in enumerate(sheet.header):
+        with suppress(ToolError):  # a column of text
+            values, unit = sheet.numbers(sheet.cells(index))
+            numbers_the_rows = list(values.values()) == [1, 2, 3]
+            if likely_totals(values) and not numbers_the_rows:
+                return _doubts(sheet, name, values, unit, "sum")
+    return []
+
+
 def _figure(operation: str, numbers: list[Decimal], unit: str) -> str:
     if operation == "count":
         return str(len(numbers))
     if not numbers:
         return "no values"
     value = OPERATIONS[operation](numbers)
-    return f"{Decimal(f'{value:.12g}' if operation == 'mean' else value).normalize():f} {unit}".strip()
+    if operation == "mean":
+        value = Decimal(f"{value:.12g}")
+    return f"{value.normalize():f} {unit}".strip()
 
 
 def _describe(sheet: Sheet, index: int) -> str:
     cells = sheet.cells(index)
-    empty = f"; {gaps} empty" if (gaps := len(sheet.rows) - len(cells)) else ""
+    gaps = len(sheet.rows) - len(cells)
+    empty = f"; {gaps} empty" if gaps else ""
     counts = Counter(cells.values())
     common = ", ".join(f"{value[:40]!r} ({count})" for value, count in counts.most_common(5))
     text = f"text; {len(counts)} different, such as {common}{empty}" if cells else "empty"
-    if sum(bool(AMOUNT.fullmatch(cell)) for cell in cells.values()) <= len(cells) / 2:
+    if sum(map(is_amount, cells.values())) <= len(cells) / 2:
         return text
     try:
         values, unit = sheet.numbers(cells)
