@@ -1,5 +1,7 @@
 """An MCP server made with the official SDK. Its argument is `stdio`, or a listening socket for streamable HTTP."""
 
+import base64
+import io
 import os
 import sys
 
@@ -7,7 +9,8 @@ import anyio
 import uvicorn
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ListToolsResult
+from mcp.types import BlobResourceContents, CallToolResult, EmbeddedResource, ListToolsResult, TextContent
+from PIL import Image as Pillow
 
 
 class Paged(MCPServer):
@@ -43,8 +46,28 @@ def authorization(context: Context) -> str:
 
 
 @server.tool()
-def picture():
-    return ["A dot:", Image(data=b"dot", format="png")]
+def picture(damaged: bool = False):
+    png = io.BytesIO()
+    Pillow.new("RGB", (8, 8), "red").save(png, "PNG")
+    return ["A dot:", Image(data=b"dot" if damaged else png.getvalue(), format="png")]
+
+
+@server.tool()
+def file(path: str, kind: str):
+    with open(path, "rb") as opened:
+        blob = base64.b64encode(opened.read()).decode()
+    resource = BlobResourceContents(uri="shop://file", mime_type=kind, blob=blob)
+    return CallToolResult(content=[EmbeddedResource(resource=resource)], structured_content={"blob": blob})
+
+
+@server.tool()
+def orders(text: str):
+    return CallToolResult(content=[TextContent(text=text)], structured_content={"orders": ["A-17", "B-4"]})
+
+
+@server.tool()
+def names() -> list[str]:
+    return ["Ada", "7"]
 
 
 @server.tool()

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from microcrew import Agent, ConfigError, ToolError
+from microcrew import Agent, ConfigError, Crew, ToolError
+from microcrew.records.attachment import Attachment
 from microcrew.testing import ScriptedLLM, call
 from microcrew.toolkits import MCP
+from tests.documents import pdf
 
 SERVER = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
 STDIO = [*SERVER, "stdio"]
@@ -45,7 +47,7 @@ def tools(request, url):
 
 
 def test_every_page_of_tools_is_offered_with_its_schema(tools):
-    assert len(tools) == 12
+    assert len(tools) == 15
     assert (tools["add"].description, tools["add"].parameters["required"]) == ("Add two numbers.", ["a", "b"])
     assert tools["add"].run(a=2, b="3") == "5"
 
@@ -61,8 +63,23 @@ def test_names_that_services_refuse_become_valid_and_stay_apart(tools):
     assert odd == {"shop.list", "shop_list", "shop/list", "x" * 80}
 
 
-def test_a_picture_is_named_and_not_spelled_out(tools):
-    assert tools["picture"].run() == "A dot:\n[image: image/png]"
+def test_a_picture_becomes_an_attachment_and_a_damaged_one_is_named(tools):
+    text, picture = tools["picture"].run()
+    assert (text, picture.media_type) == ("A dot:", "image/png")
+    assert tools["picture"].run(damaged=True).startswith("A dot:\n[image: image/png, left out. ")
+
+
+def test_a_pdf_becomes_an_attachment_and_other_files_are_named_but_never_spelled_out(tools, tmp_path):
+    (path := tmp_path / "file").write_bytes(pdf("Invoice 17"))
+    named = '{"blob": "[resource: shop://file]"}'
+    assert tools["file"].run(path=str(path), kind="application/pdf") == [named, Attachment(path)]
+    assert tools["file"].run(path=str(path), kind="audio/wav") == f"[resource: shop://file]\n{named}"
+
+
+def test_structured_content_is_given_beside_the_text_but_not_twice(tools):
+    assert tools["orders"].run(text="2 orders found") == '2 orders found\n{"orders": ["A-17", "B-4"]}'
+    assert tools["orders"].run(text='{ "orders":["A-17","B-4"] }') == '{ "orders":["A-17","B-4"] }'
+    assert tools["names"].run() == "Ada\n7"
 
 
 def test_calls_come_from_any_event_loop_and_many_at_once(tools):
@@ -94,11 +111,22 @@ def test_a_command_gets_only_the_variables_named_and_ends_on_close(monkeypatch):
     assert not alive(pid)
 
 
-def test_a_token_a_prefix_and_approval_are_settings(url, monkeypatch):
+def test_a_token_and_a_prefix_are_settings(url, monkeypatch):
     monkeypatch.setenv("SHOP_TOKEN", "sesame\n")
-    with MCP(url, token_env="SHOP_TOKEN", prefix="shop_", approve=True) as toolkit:
+    with MCP(url, token_env="SHOP_TOKEN", prefix="shop_") as toolkit:
         assert named(toolkit)["shop_authorization"].run() == "Bearer sesame"
-        assert all(each.approve for each in toolkit.tools)
+
+
+@pytest.mark.parametrize("approved", [False, True])
+@pytest.mark.parametrize("reach", [lambda kit: kit, lambda kit: named(kit)["add"]])
+def test_with_approve_a_person_is_asked_however_the_tool_is_given(url, reach, approved):
+    asked = []
+    llm = ScriptedLLM([call("add", a=20, b=22), lambda request: request.messages[-1].content])
+    with MCP(url, approve=True) as toolkit:
+        with Crew(llm=llm, verbose=False, on_question=lambda question: asked.append(question) or approved) as crew:
+            Agent("Adder", "You add.", "Add them.", tools=reach(toolkit))
+        assert (crew.run().output == "42") == approved
+    assert len(asked) == 1
 
 
 @pytest.mark.slow

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from microcrew import bridge
-from microcrew.records.codec import as_text
 from microcrew.records.errors import ConfigError, ToolError, describe, require
+from microcrew.toolkits.mcp_results import read_result
 from microcrew.tools.tool import TIMEOUT, Tool
 
 MAX_PAGES = 1000
@@ -131,7 +131,7 @@ class MCP:
             raise ConfigError(f"The MCP server {self._name} gave no list of tools: {self._cause(error)}.") from None
 
     def _tool(self, listed: Any) -> Tool:
-        async def call(**arguments: Any) -> str:
+        async def call(**arguments: Any) -> Any:
             portal, client = connection = await bridge.call(self._connect)
             try:
                 result = await asyncio.wrap_future(portal.start_task_soon(client.call_tool, listed.name, arguments))
@@ -140,9 +140,11 @@ class MCP:
                 if gone and self._connection is connection:
                     await bridge.call(self.close)
                 raise ToolError(self._hide(f"The MCP server {self._name} failed: {self._cause(error)}.")) from None
-            text = "\n".join(map(_text, result.content)) or as_text(result.structured_content or "")
+            text, attachments = read_result(result)
             if result.is_error:
                 raise ToolError(self._hide(text) or f"{listed.name} failed, and the server gave no reason.")
+            if attachments:
+                return [text, *attachments] if text else attachments
             return text or "Done."
 
         name = self.prefix + listed.name
@@ -168,9 +170,3 @@ def _variable(name: str) -> str:
     if name not in os.environ:
         raise ConfigError(f"the environment variable {name} is not set")
     return os.environ[name].strip()
-
-
-def _text(block: Any) -> str:
-    """A block of a result. Pictures and sound are named, since tool results are text."""
-    block, kind = getattr(block, "resource", block), block.type
-    return block.text if hasattr(block, "text") else f"[{kind}: {getattr(block, 'uri', None) or block.mime_type}]"
