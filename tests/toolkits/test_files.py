@@ -7,6 +7,7 @@ import pytest
 
 from microcrew import ToolError
 from microcrew.toolkits import Files
+from tests.documents import pdf
 
 
 @pytest.fixture
@@ -96,9 +97,35 @@ def test_a_missing_or_huge_file_says_what_to_do(root):
         Files(root).read_file("huge.txt")
 
 
-def test_approval_and_read_only_belong_to_one_toolkit(root):
-    assert [each.approve for each in Files(root, approve=True).tools] == [True] * 3
-    assert {t.name: t.approve for t in Files(root, read_only=True).tools} == {"read_file": False, "list_files": False}
+def test_read_only_leaves_out_the_tool_that_writes(root):
+    assert [each.name for each in Files(root, read_only=True).tools] == ["read_file", "list_files"]
+
+
+@pytest.mark.parametrize("path", ["loop/../out/a.txt", "loop/../env", "loop/x/../../out/a.txt", "via/a.txt", "loop"])
+def test_a_link_that_leads_in_a_circle_opens_no_way_out(root, path):
+    (outside := root.with_name("outside")).mkdir()
+    for secret in (outside / "a.txt", root / ".env"):
+        secret.write_text("secret")
+    for name, target in {"loop": "loop", "out": outside, "env": ".env", "via": "loop/../out"}.items():
+        (root / name).symlink_to(target)
+    files = Files(root)
+    for use in (files.read_file, files.list_files, lambda path: files.write_file(path, "changed")):
+        with pytest.raises(ToolError, match="hidden or outside"):
+            use(path)
+    assert (outside / "a.txt").read_text() == (root / ".env").read_text() == "secret"
+    assert files.list_files() == "The folder is empty."
+
+
+def test_a_pdf_is_read_page_by_page(root):
+    (root / "a.pdf").write_bytes(pdf("Invoice 17", None))
+    text = Files(root).read_file("a.pdf")
+    assert text == "[Page 1]\nInvoice 17\n\n[Page 2]\n(This page has no text. It may be a scan.)"
+
+
+def test_a_locked_pdf_is_named(root):
+    (root / "a.pdf").write_bytes(pdf("Invoice 17", password="key"))
+    with pytest.raises(ToolError, match="'a.pdf' is locked"):
+        Files(root).read_file("a.pdf")
 
 
 def test_naming_the_toolkits_imports_no_extra():

@@ -1,4 +1,4 @@
-"""`Files`: reading, writing and listing the text files of one folder."""
+"""`Files`: reading, writing and listing the files of one folder."""
 
 from __future__ import annotations
 
@@ -8,57 +8,11 @@ import uuid
 from pathlib import Path
 
 from microcrew.records.codec import valid_unicode
-from microcrew.records.errors import ConfigError, ToolError
+from microcrew.records.errors import ToolError
+from microcrew.toolkits.folder import MAX_BYTES, Folder
 from microcrew.tools.tool import tool
 
-MAX_BYTES = 20_000_000
 PART = 12_000  # characters, so that a part and its note fit in one tool result
-
-
-class Folder:
-    """A folder that no path leads out of. Hidden names are out of bounds too, since .env and .git hold keys."""
-
-    def __init__(self, root: str | Path, encoding: str = "utf-8-sig", hidden: bool = False) -> None:
-        try:
-            "".encode(encoding)
-        except LookupError:
-            raise ConfigError(f'There is no encoding {encoding!r}. Give one such as "utf-8" or "cp1252".') from None
-        self.root, self.encoding, self.hidden = Path(root).expanduser().resolve(), encoding, hidden
-
-    def holds(self, path: Path) -> bool:
-        real = Path(os.path.realpath(path))
-        return real.is_relative_to(self.root) and (
-            self.hidden or not any(name.startswith(".") for name in real.relative_to(self.root).parts)
-        )
-
-    def find(self, path: str) -> Path:
-        if "\0" in path or not self.holds(self.root / path):
-            raise ToolError(
-                f"{path!r} is hidden or outside the folder. Give a path inside it, with no leading / or dot."
-            )
-        return Path(os.path.realpath(self.root / path))
-
-    def names(self, folder: Path) -> list[str]:
-        entries = sorted(filter(self.holds, folder.iterdir())) if folder.is_dir() else []
-        return [entry.relative_to(self.root).as_posix() + "/" * entry.is_dir() for entry in entries]
-
-    def read(self, path: str) -> str:
-        if not (file := self.find(path)).is_file():
-            raise ToolError(
-                f"There is no file {path!r}. The folder has: {', '.join(self.names(self.root)[:50]) or 'nothing'}."
-            )
-        if (size := file.stat().st_size) > MAX_BYTES:
-            raise ToolError(f"{path!r} has {size:,} bytes, and the limit is {MAX_BYTES:,}. Split it.")
-        problem = (
-            f"{path!r} is not text in the encoding {self.encoding}. Save it as UTF-8, or set the toolkit's `encoding`."
-        )
-        try:
-            text = file.read_text(self.encoding)
-        except UnicodeError:
-            raise ToolError(problem) from None
-        if "\0" in text:
-            raise ToolError(problem)
-        return text
 
 
 def part_of(text: str, part: int) -> str:
@@ -85,9 +39,12 @@ class Files:
         encoding: str = "utf-8-sig",
     ) -> None:
         self._folder = Folder(root, encoding, hidden)
-        self.tools = [self.read_file, self.list_files] + ([] if read_only else [self.write_file])
-        for each in self.tools:
-            each.approve = approve
+        for bound in (self.read_file, self.list_files, self.write_file):
+            bound.approve = approve
+            setattr(self, bound.name, bound)  # so that `files.write_file` is this tool, with its approval
+        self.tools = [self.read_file, self.list_files]
+        if not read_only:
+            self.tools.append(self.write_file)
 
     @tool
     def read_file(self, path: str, part: int = 1) -> str:
@@ -97,7 +54,8 @@ class Files:
     @tool
     def list_files(self, folder: str = ".") -> str:
         """List the files in a folder."""
-        if (found := self._folder.find(folder)) != self._folder.root and not found.is_dir():
+        found = self._folder.find(folder)
+        if found != self._folder.root and not found.is_dir():
             raise ToolError(f"There is no folder {folder!r}. Leave `folder` out to list the top one.")
         return "\n".join(self._folder.names(found)) or "The folder is empty."
 
