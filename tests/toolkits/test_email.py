@@ -1,3 +1,4 @@
+import imaplib
 import socketserver
 import threading
 from email import message_from_bytes, policy
@@ -8,6 +9,7 @@ import pytest
 from microcrew import Agent, ConfigError, Crew, ToolError
 from microcrew.testing import ScriptedLLM, call
 from microcrew.toolkits import Email
+from microcrew.toolkits import email as email_module
 from tests.mail_server import ADDRESS, PASSWORD, mail_server
 
 
@@ -56,6 +58,35 @@ def test_a_listing_gives_the_newest_and_says_how_many_there_are(mail):
     lines = Email(**mail.settings()).search_email().splitlines()
     assert [line.split()[0] for line in lines[:-1]] == [f"#{number}" for number in range(14, 4, -1)]
     assert lines[-1] == "[The newest 10 of 14.]"
+
+
+def test_an_inbox_is_searched_in_ranges_so_that_no_answer_is_too_long(mail, monkeypatch):
+    email = Email(**mail.settings())
+    whole = [email.search_email(query) for query in ("", "filler nothing", "märz", "unheard")]
+    monkeypatch.setattr(email_module, "SEARCHED_AT_ONCE", 4)
+    answers, uid = [], imaplib.IMAP4.uid
+
+    def recorded(self, command, *arguments):
+        status, data = uid(self, command, *arguments)
+        if command == "SEARCH":
+            answers.append(data[0].split())
+        return status, data
+
+    monkeypatch.setattr(imaplib.IMAP4, "uid", recorded)
+    assert [email.search_email(query) for query in ("", "filler nothing", "märz", "unheard")] == whole
+    assert max(map(len, answers)) == 4
+
+
+def test_a_server_that_knows_only_ascii_finds_ascii_words_and_says_so_of_others(mail, monkeypatch):
+    uid = imaplib.IMAP4.uid
+
+    def as_outlook(self, *command):  # Dovecot refuses this charset with the code that Outlook gives to UTF-8
+        return uid(self, *(word.replace("UTF-8", "UNKNOWN") for word in command))
+
+    monkeypatch.setattr(imaplib.IMAP4, "uid", as_outlook)
+    assert "Invoice" in Email(**mail.settings()).search_email("invoice")
+    with pytest.raises(ToolError, match="ASCII words only, and 'März'"):
+        Email(**mail.settings()).search_email("März")
 
 
 def test_html_and_broken_mail_are_read_as_text(mail):
@@ -170,9 +201,11 @@ def test_each_server_brings_its_tools_and_only_sending_needs_approval():
 
 
 @pytest.mark.parametrize("approved", [False, True])
-def test_an_agent_sends_only_what_a_person_approves(mail, approved):
+@pytest.mark.parametrize("reach", [lambda email: email, lambda email: email.send_email])
+def test_an_agent_sends_only_what_a_person_approves(mail, reach, approved):
+    asked = []
     llm = ScriptedLLM([call("send_email", to="a@example.test", subject="Hi", body="Text"), "Done."])
-    with Crew(llm=llm, verbose=False, on_question=lambda question: approved) as crew:
-        Agent("Mailer", "You send mail.", "Say hello.", tools=Email(**mail.settings()))
+    with Crew(llm=llm, verbose=False, on_question=lambda question: asked.append(question) or approved) as crew:
+        Agent("Mailer", "You send mail.", "Say hello.", tools=reach(Email(**mail.settings())))
     crew.run()
-    assert len(mail.sent) == approved
+    assert (len(asked), len(mail.sent)) == (1, approved)

@@ -115,6 +115,27 @@ def test_a_page_is_read_in_the_encoding_that_it_declares(site, kind):
     assert fetch(f"{site.url}/old") == text
 
 
+@pytest.mark.parametrize("where", ["header", "meta", "plain"])
+@pytest.mark.parametrize(
+    ("label", "codec", "text"),
+    [("windows-874", "cp874", "สวัสดีชาวโลก"), ("gb2312", "gbk", "陶喆今天收到一封信"), ("utf8mb4", "utf-8", "Café 🌊")],
+)
+def test_a_charset_label_means_what_it_means_to_a_browser(site, where, label, codec, text):
+    body, kind = {
+        "header": (f"<html><body><p>{text}</p></body></html>", f"text/html; charset={label}"),
+        "meta": (f"<html><meta charset={label}><body><p>{text}</p></body></html>", "text/html; charset=unheard-of"),
+        "plain": (text, f"text/plain; charset={label}"),
+    }[where]
+    site.routes["/page"] = lambda request: request.reply(body.encode(codec), kind=kind)
+    assert fetch(f"{site.url}/page") == text
+
+
+@pytest.mark.parametrize("headers", [{"Link": "x" * 34_000}, {f"X_{number}": "x" for number in range(200)}])
+def test_a_page_with_large_or_many_headers_is_read(site, headers):
+    site.routes["/page"] = lambda request: request.reply("Prices", kind="text/plain", **headers)
+    assert fetch(f"{site.url}/page") == "Prices"
+
+
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "ddgs", None)
     with pytest.raises(ConfigError, match=r"microcrew\[web\]"):

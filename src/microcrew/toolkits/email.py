@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import imaplib
 import os
 import re
@@ -10,19 +9,20 @@ import smtplib
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from email import message_from_bytes, policy, utils
+from email import utils
 from email.message import EmailMessage
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from microcrew.records.codec import valid_unicode
 from microcrew.records.errors import ConfigError, ToolError, describe
 from microcrew.toolkits.files import part_of
+from microcrew.toolkits.mail_text import headers, mail_text, parse
 from microcrew.tools.tool import tool
 
 PORTS = {"imaps": 993, "imap": 143, "smtps": 465, "smtp": 587}
 LISTED = 10
+SEARCHED_AT_ONCE = 50_000  # mails; their numbers come on one line, and imaplib reads no line over a megabyte
 MAX_BYTES = 2_000_000  # of a message; its text comes before its attachments
 ADDRESS = re.compile(r"[\w.!#$%&'*+/=^`{|}~-]+@[\w-]+(\.[\w-]+)*")
 
@@ -47,7 +47,9 @@ class Email:
         self.address, self.username, self.ca_file, self.timeout = address, username or address, ca_file, timeout
         self._servers = {kind: _server(kind, given) for kind, given in (("imap", imap), ("smtp", smtp)) if given}
         self._password, self._password_env = password, password_env
-        self.tools = ([self.search_email, self.read_email] if imap else []) + ([self.send_email] if smtp else [])
+        self.tools = [self.search_email, self.read_email] if imap else []
+        if smtp:
+            self.tools.append(self.send_email)
 
     @tool
     def search_email(self, query: str = "", unread_only: bool = False) -> str:
@@ -57,33 +59,24 @@ class Email:
             query: Words to look for. Leave out to list all.
         """
         with self._inbox() as inbox:
-            found = set(_ask(inbox, "SEARCH", "UNSEEN" if unread_only else "ALL")[0].split())
-            for word in query.split():
-                inbox.literal = word.encode()  # type: ignore[assignment]  # sent with its length, so never a command
-                found &= set(_ask(inbox, "SEARCH", "CHARSET", "UTF-8", "TEXT")[0].split())
-            mails = {n: _fetch(inbox, n, "[HEADER]") for n in sorted(map(int, found), reverse=True)[:LISTED]}
-        lines = [f"#{number} {' | '.join(_headers(mail, 'From', 'Date', 'Subject'))}" for number, mail in mails.items()]
-        more = f"\n[The newest {LISTED} of {len(found)}.]" if len(found) > LISTED else ""
-        return "\n".join(lines) + more or "No emails match."
+            found = set[int]()
+            for span in _spans(inbox):
+                criteria = [*span, "UNSEEN" if unread_only else "ALL"]
+                matches = [_search(inbox, criteria, word) for word in query.split() or [""]]
+                found |= set.intersection(*matches)
+            newest = sorted(found, reverse=True)[:LISTED]
+            mails = {number: _fetch(inbox, number, "[HEADER]") for number in newest}
+        lines = [f"#{number} {' | '.join(headers(mail, 'From', 'Date', 'Subject'))}" for number, mail in mails.items()]
+        if len(found) > LISTED:
+            lines.append(f"[The newest {LISTED} of {len(found)}.]")
+        return "\n".join(lines) or "No emails match."
 
     @tool
     def read_email(self, number: int, part: int = 1) -> str:
         """Read an email, by its number from search_email."""
         with self._inbox() as inbox:
             mail = _fetch(inbox, number, f"[]<0.{MAX_BYTES}>")
-        body = mail.get_body(("plain", "html"))
-        try:
-            text = body.get_content() if body else ""
-        except LookupError as error:
-            raise ToolError(f"Email {number} can't be read: {error}. Open it in a mail program.") from None
-        if body and body.get_content_subtype() == "html":
-            text = re.sub(r"(?is)<(script|style)\b.*?(</\1>|$)", "", text)
-            text = html.unescape(
-                re.sub(r"<[^<>]*>", "", re.sub(r"(?i)<(br|/?p|/?div|/tr|/t[dh]|/li|/h\d)\b", r"\n\g<0>", text))
-            )
-        attached = [f"Attachment: {name}" for each in mail.walk() if (name := each.get_filename())]
-        lines = [*_headers(mail, "From", "To", "Cc", "Date", "Subject"), *attached, "", *text.strip().splitlines()]
-        return part_of(valid_unicode("\n".join(lines)), part)
+        return part_of(mail_text(mail), part)
 
     @tool(approve=True)
     def send_email(self, to: str, subject: str, body: str) -> str:
@@ -121,7 +114,8 @@ class Email:
         """An encrypted connection, and the password, which no error from within may repeat."""
         import certifi
 
-        if not (password := str(self._password or os.environ.get(self._password_env, "")).strip("\r\n")):
+        password = str(self._password or os.environ.get(self._password_env, "")).strip("\r\n")
+        if not password:
             raise ConfigError(f"Email has no password. Set the environment variable {self._password_env}.")
         host, port, implicit = self._servers[kind]
         server: Any = None
@@ -129,8 +123,10 @@ class Email:
             tls = ssl.create_default_context(cafile=self.ca_file or certifi.where())
             secure: dict[str, Any] = {"ssl_context" if kind == "imap" else "context": tls}
             plain, wrapped = (imaplib.IMAP4, imaplib.IMAP4_SSL) if kind == "imap" else (smtplib.SMTP, smtplib.SMTP_SSL)
-            server = (wrapped if implicit else plain)(host, port, timeout=self.timeout, **secure if implicit else {})
-            if not implicit:
+            if implicit:
+                server = wrapped(host, port, timeout=self.timeout, **secure)
+            else:
+                server = plain(host, port, timeout=self.timeout)
                 server.starttls(**secure)
             yield server, password
         except (OSError, imaplib.IMAP4.error) as error:
@@ -153,6 +149,31 @@ def _server(kind: str, given: str) -> tuple[str, int, bool]:
     raise ConfigError(f"Write `{kind}` as HOST, HOST:PORT, {kind}s://HOST:PORT (TLS) or {kind}://HOST:PORT (STARTTLS).")
 
 
+def _spans(inbox: imaplib.IMAP4) -> list[list[str]]:
+    """The search keys that cut the inbox into ranges. The newest is first, so that a deletion meanwhile hides none."""
+    count = int(inbox.response("EXISTS")[1][-1] or 0)
+    if count <= SEARCHED_AT_ONCE:
+        return [[]]
+    starts = range(1, count + 1, SEARCHED_AT_ONCE)
+    ends = [*(start - 1 for start in starts[1:]), "*"]
+    return [[f"{start}:{end}"] for start, end in zip(starts, ends, strict=True)][::-1]
+
+
+def _search(inbox: imaplib.IMAP4, criteria: list[str], word: str) -> set[int]:
+    """The numbers of the mails that meet the criteria and hold the word, if there is one."""
+    if word:
+        inbox.literal = word.encode()  # type: ignore[assignment]  # sent with its length, so never a command
+        criteria = [*criteria, "TEXT"]
+    if not word.isascii():  # only then, since a server need know no other charset, and Outlook knows none
+        criteria = ["CHARSET", "UTF-8", *criteria]
+    try:
+        return set(map(int, _ask(inbox, "SEARCH", *criteria)[0].split()))
+    except inbox.error as error:
+        if "BADCHARSET" not in str(error):
+            raise
+        raise ToolError(f"This server searches for ASCII words only, and {word!r} is none. Try another word.") from None
+
+
 def _ask(inbox: imaplib.IMAP4, *command: str) -> list[Any]:
     status, data = inbox.uid(*command)
     if status != "OK":
@@ -161,14 +182,8 @@ def _ask(inbox: imaplib.IMAP4, *command: str) -> list[Any]:
 
 
 def _fetch(inbox: imaplib.IMAP4, number: int, section: str) -> EmailMessage:
-    for item in _ask(inbox, "FETCH", str(number), f"(BODY.PEEK{section})") if 0 < number < 2**32 else ():
-        if isinstance(item, tuple):
-            return message_from_bytes(item[1], policy=policy.default)
+    if 0 < number < 2**32:
+        for item in _ask(inbox, "FETCH", str(number), f"(BODY.PEEK{section})"):
+            if isinstance(item, tuple):
+                return parse(item[1])
     raise ToolError(f"There is no email {number}. Use search_email to get the numbers.")
-
-
-def _headers(mail: EmailMessage, *names: str) -> Iterator[str]:
-    for name in names:
-        with suppress(ValueError, IndexError, AttributeError):  # one sender's broken header must not hide the inbox
-            if value := mail[name]:
-                yield f"{name}: {' '.join(value.encode(errors='surrogateescape').decode(errors='replace').split())}"

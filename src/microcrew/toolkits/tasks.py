@@ -27,7 +27,8 @@ class Tasks:
         Args:
             due: today, tomorrow, a weekday or YYYY-MM-DD.
         """
-        if not (title := " ".join(title.split())):
+        title = " ".join(title.split())
+        if not title:
             raise ToolError("The title is empty. Say what is to be done.")
         task = (title, _read_due(due) if due.strip() else "")
         with self._table.open() as db:
@@ -68,8 +69,9 @@ def _read_due(due: str) -> str:
     today = date.today()
     ahead = {name: (index - today.weekday() - 1) % 7 + 1 for index, name in enumerate(WEEKDAYS)}
     day, _, time = due.strip().lower().partition(" ")
-    if (days := (ahead | {"today": 0, "tomorrow": 1}).get(day)) is not None:
-        day = str(today + timedelta(days))
+    ahead |= {"today": 0, "tomorrow": 1}
+    if day in ahead:
+        day = str(today + timedelta(ahead[day]))
     try:
         moment = datetime.fromisoformat(f"{day} {time.removeprefix('at ')}".strip().upper())
     except ValueError:

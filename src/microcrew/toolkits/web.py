@@ -13,10 +13,13 @@ from typing import Any
 from microcrew import bridge
 from microcrew.models import transport
 from microcrew.records.errors import ConfigError, ToolError, describe, require
+from microcrew.toolkits.charsets import codec_for, codec_of_page, decode
 from microcrew.toolkits.files import part_of
 from microcrew.tools.tool import tool
 
 NAT64 = ip_network("64:ff9b::/96")
+MAX_HEADER_BYTES = 256 * 1024  # what Chromium takes; real sites send cookies and policies far over aiohttp's 8 KB
+MAX_HEADERS = 1000
 
 
 class Web:
@@ -72,14 +75,17 @@ class Web:
     @tool
     async def fetch_page(self, url: str, part: int = 1) -> str:
         """Read the text of a web page."""
-        if not re.match(r"https?://", url := url.strip(), re.IGNORECASE):
+        url = url.strip()
+        if not re.match(r"https?://", url, re.IGNORECASE):
             raise ToolError(f"{url!r} is not a web address. Give one that starts with http:// or https://.")
         body, kind, charset = await self._download(url)
-        if "html" in kind:  # a page with no charset in its headers declares its own, which trafilatura reads
-            page = body.decode(charset, "replace") if charset else body
+        codec = codec_for(charset)
+        if "html" in kind:
+            codec = codec or codec_of_page(body)
+            page = decode(body, codec) if codec else body  # trafilatura guesses the charset of a page that names none
             text = await bridge.call(self._trafilatura.extract, page, include_comments=False, prune_xpath="//nav")
         else:
-            text = body.decode(charset or "utf-8-sig", "replace")
+            text = decode(body, codec)
         if not text:
             raise ToolError(f"{url} has no readable text; it may need JavaScript. Try another page.")
         return part_of(text, part)
@@ -95,9 +101,16 @@ class Web:
         import aiohttp
 
         connector = aiohttp.TCPConnector(socket_factory=self._socket, ssl=await bridge.call(transport.trusted))
+        session = aiohttp.ClientSession(
+            connector=connector,
+            timeout=aiohttp.ClientTimeout(self.timeout),
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+            max_headers=MAX_HEADERS,
+        )
         try:
             async with (
-                aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout(self.timeout)) as session,
+                session,
                 session.get(url, headers={"User-Agent": "Mozilla/5.0 (compatible; microcrew)"}) as response,
             ):
                 if response.status >= 300:
@@ -109,7 +122,7 @@ class Web:
                     body += chunk
                     if max(len(body), response.content_length or 0) > self.max_bytes:
                         raise ToolError(f"{url} is over the limit of {self.max_bytes:,} bytes. Try another page.")
-                return bytes(body), response.content_type, response.charset and response.get_encoding()
+                return bytes(body), response.content_type, response.charset
         except TimeoutError:
             raise ToolError(f"{url} did not arrive within {self.timeout:g} s. Try another page.") from None
         except aiohttp.ClientError as error:
