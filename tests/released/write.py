@@ -1,0 +1,111 @@
+"""Writes a release's folder, with that release's own code. README.md has the command."""
+
+import asyncio
+import gzip
+import json
+import os
+import shutil
+import socket
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from contextlib import chdir, closing, suppress
+from pathlib import Path
+
+from temporalio.client import Client
+
+import microcrew
+from microcrew import RunError
+from microcrew.toolkits import Memory, Tasks
+from tests.model_server import ModelServer
+from tests.released import programs, runs, surface
+from tests.released.begin import ON_TEMPORAL
+from tests.temporal.cluster import dev_server
+
+STORED = [name for name in programs.PROGRAMS if name != "large_map"]
+
+
+def pack(file, text):
+    for place in (Path.cwd(), runs.HERE.parents[1], Path(microcrew.__file__).parents[1]):
+        assert str(place) not in text, f"{file} would hold the path {place}"
+    file.write_bytes(gzip.compress(text.encode(), mtime=0))
+
+
+def dump(database, file):
+    with closing(sqlite3.connect(database)) as db:
+        names = ("application_id", "user_version", "journal_mode")
+        marks = [f"PRAGMA {name} = {db.execute(f'PRAGMA {name}').fetchone()[0]};" for name in names]
+        pack(file, "\n".join([*marks, *db.iterdump(), ""]))
+
+
+def write_store(folder):
+    Path("crew.yaml").write_text(programs.CREW_YAML, encoding="utf-8")
+    shutil.copy("crew.yaml", folder)
+    for name in STORED:
+        programs.trouble["wren"] = "fails" if name == "half_a_map" else None
+        session = {"session": "ada"} if name == "chat" else {}
+        with suppress(RunError):
+            programs.build(name, "runs.db").run(programs.PROGRAMS[name].inputs, run_id=name, **session)
+    programs.build("chat", "runs.db").run("What is my name?", session="ada", run_id="second turn")
+    programs.trouble.clear()
+    dump("runs.db", folder / "runs.sql.gz")
+    shutil.copytree("written", folder / "written")
+
+    stored = {name: {"stored": runs.contents(name), "going on": runs.go_on_in_store(name)} for name in STORED}
+    noted = {"python": sys.version_info[:2], "next turn": runs.next_turn(), "runs": stored}
+    pack(folder / "runs.json.gz", json.dumps(noted, indent=1))
+
+
+def write_toolkit_files(folder):
+    tasks = Tasks("kept.db")
+    tasks.add_task("Send the invoice", due="2099-03-01 09:30")
+    tasks.add_task("Buy thé")
+    tasks.add_task("Water the plants")
+    tasks.complete_task("plants")
+    Memory("kept.db").remember("The user is allergic to peanuts.")
+    Memory("kept.db").remember("The user drives a blue hatchback.")
+    dump("kept.db", folder / "toolkits.sql.gz")
+
+
+def write_plan(folder):
+    meta = programs.build("meta")
+    meta.run("Square a number.")
+    shutil.copy(meta.save("plan.yaml"), folder)
+
+
+def write_surface(folder):
+    (folder / "surface.txt").write_text(surface.as_text(surface.surface()), encoding="utf-8")
+
+
+async def histories(engine):
+    """Each run's history, and that of its first child workflow."""
+    client, found = await Client.connect(engine.removeprefix("temporal://")), {}
+    for name in ON_TEMPORAL:
+        found[name] = await client.get_workflow_handle(name).fetch_history()
+        started = [event.child_workflow_execution_started_event_attributes for event in found[name].events]
+        children = [child.workflow_execution.workflow_id for child in started if child.workflow_execution.workflow_id]
+        if children:
+            found[f"{name}.child"] = await client.get_workflow_handle(children[0]).fetch_history()
+    return {name: {"id": history.workflow_id, "history": history.to_json_dict()} for name, history in found.items()}
+
+
+def write_histories(folder):
+    with dev_server("temporal") as engine:
+        subprocess.run([sys.executable, "-m", "tests.released.begin", engine], check=True)
+        text = json.dumps(asyncio.run(histories(engine))).replace(f"@{socket.gethostname()}", "@host")
+    pack(folder / "histories.json.gz", text)
+
+
+def main(release):
+    folder = runs.HERE / release
+    folder.mkdir()  # what a release has written is never written again
+    print(f"Writing {folder} with {Path(microcrew.__file__).parent}")
+    with ModelServer() as server, tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        os.environ.update(runs.stand_in_settings(server))
+        for write in (write_store, write_toolkit_files, write_plan, write_surface, write_histories):
+            write(folder)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
