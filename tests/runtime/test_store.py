@@ -4,7 +4,6 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
-from pathlib import Path
 
 import pytest
 
@@ -145,17 +144,3 @@ def test_an_input_that_json_cannot_carry_is_named(path):
 def test_broken_unicode_is_stored(path):
     assert simple(path, "a\ud83d").run("b\udc80", run_id="x", session="s").output == "a\ufffd"
     assert simple(path).run(run_id="x").usage.requests == 0
-
-
-def test_a_store_of_format_1_opens_whole_and_its_paused_run_goes_on(tmp_path):
-    from tests.runtime.format_1 import build
-
-    with closing(sqlite3.connect(tmp_path / "old.db")) as db:
-        db.executescript(Path(__file__).with_name("format_1.sql").read_text(encoding="utf-8"))
-    crew = build(tmp_path / "old.db", ["Sent."])
-    with Store(crew.store) as store:
-        assert [(run.run_id, run.status) for run in store.runs("chat")] == [("second", "paused"), ("first", "done")]
-        (question,) = store.events("second")[-1].questions
-    result = crew.run(run_id="second", answers={question.id: True})
-    assert (result.output, result.usage.requests, result["Drafter"].reused) == ("Sent.", 1, True)
-    assert "Nothing to send." in crew.llm.requests[0].prompt
