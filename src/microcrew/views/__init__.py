@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import sys
-import threading
 from collections.abc import Callable
+from typing import Any
 
-from microcrew.records.calls import Question
 from microcrew.records.events import Event
-from microcrew.views.words import spelled_out
+from microcrew.views.asking import aask, ask, in_notebook
 
-_one_question_at_a_time = threading.Lock()
-
-
-def in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+__all__ = ["aask", "ask", "in_notebook", "shorten_traceback", "watcher"]
 
 
 def watcher() -> Callable[[Event], None]:
@@ -29,20 +22,9 @@ def watcher() -> Callable[[Event], None]:
     return Console()
 
 
-def ask(question: Question) -> str | None:
-    """Put a question to the person at the terminal or notebook. None if nobody is there."""
-    text = spelled_out(f"{question.node} asks: {question.text}" if question.node else question.text)
-    prompt = "Type y to allow it, or a reason to refuse: " if question.approval else "Your answer: "
-    with _one_question_at_a_time:
-        try:
-            if in_notebook():
-                answer = input(f"{text}\n{prompt}")
-            elif sys.stdin and sys.stdin.isatty():
-                print(f"\n{text}\n{prompt}", end="", file=sys.stderr, flush=True)
-                if not (answer := sys.stdin.readline()):  # input() would prompt on stdout, which may be piped
-                    return None
-            else:
-                return None
-        except (EOFError, NotImplementedError):  # the second comes from a kernel that allows no input
-            return None
-    return answer.strip() or ("no" if question.approval else "")
+def shorten_traceback(error: BaseException, result: Any) -> None:
+    """Have a notebook show only the user's own frames, the cause, and the line that resumes `result`."""
+    if in_notebook():
+        from microcrew.views.tracebacks import short_traceback
+
+        vars(error)["_render_traceback_"] = short_traceback(error, result).copy  # IPython calls this for the lines

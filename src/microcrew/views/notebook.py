@@ -1,98 +1,139 @@
-"""A run in Jupyter: a picture that follows it, and a `Result` as a table."""
+"""A run in Jupyter: a picture and bars that follow it, and a `Result` as a table."""
 
 from __future__ import annotations
 
 import contextvars
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from microcrew.records import events
-from microcrew.records.codec import as_text, clip
+from microcrew.records.attachment import Attachment
+from microcrew.records.calls import label
+from microcrew.records.codec import clip
 from microcrew.runtime.trace import Trace
+from microcrew.views import pages
+from microcrew.views.bar import Bar
 from microcrew.views.console import Console
-from microcrew.views.picture import can_draw
-from microcrew.views.plot import LARGE, draw, measure
-from microcrew.views.progress import COLOURS, progress_of, summary, walk
-from microcrew.views.words import as_html, dotted, duration, one_line, tokens
+from microcrew.views.plot import LARGE, measure, picture_of
+from microcrew.views.progress import NodeProgress, Progress, walk
+from microcrew.views.repeats import Seen
+from microcrew.views.values import readable
+from microcrew.views.words import totals
 
-PAUSE = 0.25  # the least time between two pictures
+PAUSE = 0.25  # the least time between two drawings
 MAX_ROWS = 30
+MAX_ATTACHMENTS = 12
 MAX_OUTPUT = 10_000
 
 
-class Live:
-    """The console's log, under one picture that is redrawn in place."""
+class Live(Console):
+    """The console's log, with a picture above it and a bar for each large map, which are redrawn in place."""
 
     def __init__(self) -> None:
-        self._console, self._trace = Console(), Trace()
-        self._display: Any = None
+        from IPython.display import DisplayHandle
+
+        super().__init__()
+        self._new_display: Any = DisplayHandle
+        self._progress = Progress()
+        self._picture: Any = None
+        self._displays: dict[Bar, Any] = {}
         self._timer: threading.Timer | None = None
         self._pause = PAUSE
+        self._reading = threading.Lock()  # the timer's thread reads what the caller's changes
         self._drawing = threading.Lock()
 
     def __call__(self, event: events.Event) -> None:
-        self._trace.add(event)
-        if isinstance(event, events.RunStarted):
-            self._begin()
-        self._console(event)
-        if self._display and isinstance(event, events.RunFinished):
-            if timer := self._timer:
-                timer.cancel()
+        if isinstance(event, events.TextDelta):
+            return
+        with self._reading:
+            self._progress.add(event)
+            if isinstance(event, events.RunStarted):
+                self._show_picture(event)
+            super().__call__(event)
+            if not self._timer:
+                # The caller sleeps between events, so only a timer can show the last change of a burst.
+                self._timer = threading.Timer(self._pause, contextvars.copy_context().run, [self._redraw])
+                self._timer.daemon = True
+                self._timer.start()
+            timer = self._timer
+        if isinstance(event, events.RunFinished):
+            timer.cancel()
             self._redraw()
-        elif self._display and not self._timer and isinstance(event, events.NodeStarted | events.NodeFinished):
-            # The caller sleeps between events, so only a timer can show the last change of a burst.
-            self._timer = timer = threading.Timer(self._pause, contextvars.copy_context().run, [self._redraw])
-            timer.daemon = True
-            timer.start()
 
-    def _begin(self) -> None:
-        from IPython.display import DisplayHandle
+    def show_bar(self, bar: Bar, event: events.Event) -> None:
+        if bar not in self._displays:
+            self._displays[bar] = self._new_display()
+            self._displays[bar].display(_bar_output(bar), raw=True)
 
-        graph = self._trace.graph
-        lone = [member.kind for member in graph.members] == ["agent"]
-        if not lone and can_draw() and measure(graph)[1] <= LARGE:
-            self._display = DisplayHandle()  # type: ignore[no-untyped-call]
-            self._display.display(draw(graph, self._trace))
+    def _show_picture(self, start: events.RunStarted) -> None:
+        lone = [member.kind for member in start.graph.members] == ["agent"]
+        if lone or measure(start.graph)[1] > LARGE:
+            return
+        output = picture_of(start.graph, self._progress, {})._repr_mimebundle_()
+        if "image/svg+xml" in output:
+            self._picture = self._new_display()
+            self._picture.display(output, raw=True)
 
     def _redraw(self) -> None:
         with self._drawing:
-            self._timer, began = None, time.monotonic()
-            trace = Trace(self._trace.events.copy())  # the caller's thread goes on adding events
-            self._display.update(draw(trace.graph, trace))
+            began = time.monotonic()
+            with self._reading:
+                self._timer = None
+                bars = [(display, _bar_output(bar)) for bar, display in self._displays.items()]
+                self._displays = {bar: display for bar, display in self._displays.items() if not bar.finished}
+                picture = self._picture and picture_of(self._progress.graph, self._progress, {})
+            for display, output in bars:
+                display.update(output, raw=True)
+            if picture:
+                self._picture.update(picture)
             self._pause = max(PAUSE, 5 * (time.monotonic() - began))
 
 
 def result_html(trace: Trace) -> str:
-    """The status, a row for each node, and the output. Styles are inline, and suit light and dark themes."""
-    end = trace.events[-1]
-    assert isinstance(end, events.RunFinished)
-    progress, nodes = progress_of(trace), list(walk(trace.graph))
-    rows = []
-    for place, node in nodes[:MAX_ROWS]:
-        own = progress[place]
-        chain = next(c for c in trace.chains[node.name] if tuple(one.name for one in c) == place)
-        result = trace.result(chain)
-        said = "" if node.members else result.error or ("" if result.output is None else as_text(result.output))
-        facts = (duration(own.seconds) * bool(own.starts), tokens(own.usage), one_line(said, 70))
-        name = f"{'&emsp;' * (len(place) - 1)}<b>{as_html(node.name)}</b>"
-        cells = (name, _badge(own.status), *map(as_html, facts))
-        rows.append("".join(f'<td style="text-align:left;padding:3px 14px 3px 6px">{cell}</td>' for cell in cells))
-    if len(nodes) > MAX_ROWS:
-        rows.append(f'<td colspan="5" style="text-align:left">and {len(nodes) - MAX_ROWS:,} more nodes</td>')
-    asked = "\n".join(f"{question.id}: {question.text}" for question in end.questions)
-    text = as_text(end.output) if end.status == "done" else end.error or asked
-    heading = dotted(summary(trace)[1], f"run {end.run_id}")
-    # The classes keep MathJax from reading $…$ in a model's text as a formula.
-    return (
-        '<div class="tex2jax_ignore mathjax_ignore">'
-        f"<p>{_badge(end.status)} <b>{as_html(trace.graph.name)}</b> · {as_html(heading)}</p>"
-        f'<table style="margin:8px 0;table-layout:auto">{"".join(f"<tr>{row}</tr>" for row in rows)}</table>'
-        f'<pre style="white-space:pre-wrap;padding:4px 12px;border-left:3px solid {COLOURS[end.status][0]}">'
-        f"{as_html(clip(text, MAX_OUTPUT))}</pre></div>"
+    """The status, a row for each node, and the output."""
+    progress = Progress(trace.events)
+    end = progress.end
+    assert end
+    nodes = list(walk(progress.graph))
+    rows = [
+        (place, progress[place], "" if node.members else _said(progress[place])) for place, node in nodes[:MAX_ROWS]
+    ]
+    attachments = list(dict.fromkeys(_attachments(trace.events)))
+    return pages.render(
+        "result.html",
+        name=progress.graph.name,
+        end=end,
+        totals=totals(end),
+        rows=rows,
+        other_nodes=len(nodes[MAX_ROWS:]),
+        output=clip(readable(end.output, indent=2)[0], MAX_OUTPUT),
+        attachments=attachments[:MAX_ATTACHMENTS],
+        other_attachments=len(attachments[MAX_ATTACHMENTS:]),
+        seen=Seen(),
     )
 
 
-def _badge(status: str) -> str:
-    line, fill = COLOURS[status]
-    return f'<span style="color:{line};background:{fill};border-radius:9px;padding:1px 8px">{status}</span>'
+def _bar_output(bar: Bar) -> dict[str, str]:
+    name = label(bar.path)
+    return {"text/plain": f"{name}  {bar.caption}", "text/html": pages.render("bar.html", bar=bar, name=name)}
+
+
+def _said(node: NodeProgress) -> str:
+    end = node.telling
+    if end is None or (end.output is None and not end.error):
+        return ""
+    return end.error or readable(end.output)[0]
+
+
+def _attachments(past: list[events.Event]) -> Iterator[Attachment]:
+    """Those of the output first."""
+    for event in (past[-1], *past):
+        match event:
+            case events.RunStarted():
+                yield from readable(event.inputs)[1]
+            case events.NodeFinished() | events.RunFinished():
+                yield from readable(event.output)[1]
+            case events.ToolFinished():
+                yield from getattr(event, "attachments", ())

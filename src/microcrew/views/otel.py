@@ -15,6 +15,7 @@ from microcrew.records.codec import as_text
 from microcrew.records.errors import require
 from microcrew.records.messages import Message, Reply
 from microcrew.runtime.trace import Trace
+from microcrew.views.progress import Address, walk
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
@@ -23,11 +24,13 @@ __all__ = ["Spans"]
 
 # An open span is kept by its path and a key: None for the node, MODEL for its model call, `(id,)` for a tool call.
 MODEL = "model"
+PROVIDER_NAMES = {"gemini": "gcp.gemini", "azure": "azure.ai.openai", "bedrock": "aws.bedrock"}  # the conventions' own
 
 
 @dataclass
 class _Run:
     shape: Trace = field(default_factory=Trace)  # only the events that give the graph
+    kinds: dict[Address, str] = field(default_factory=dict)
     session: str | None = None
     open: dict[tuple[Path, Any], Span] = field(default_factory=dict)
     calls: dict[Path, list[str]] = field(default_factory=dict)  # the ids of each node's tool calls, in order
@@ -50,16 +53,17 @@ class Spans:
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.RunStarted):
             self._runs[event.run_id] = _Run(session=event.session)
-        if not (run := self._runs.get(event.run_id)):
+        run = self._runs.get(event.run_id)
+        if run is None:
             return
+        if isinstance(event, events.RunStarted | events.Planned):
+            run.shape.add(event)
+            run.kinds = {place: node.kind for place, node in walk(run.shape.graph)}
         path = event.path
         match event:
             case events.RunStarted(graph=graph):
-                run.shape.add(event)
                 span = self._start(run, event, None, None, "invoke_workflow", graph.name)
                 span.set_attributes({"gen_ai.workflow.name": graph.name, "microcrew.run.id": event.run_id})
-            case events.Planned():
-                run.shape.add(event)
             case events.NodeStarted():
                 self._start_node(run, event)
             case events.ModelStarted():
@@ -85,15 +89,19 @@ class Spans:
                 error = event.result if event.failed else None
                 self._end(run, event, (event.call_id,), {"microcrew.reused": event.reused, **result}, error)
             case events.Waiting() | events.Retrying() | events.FellBack() if (path, MODEL) in run.open:
-                names = ("model", "to", "seconds", *["reason"] * self._content)
+                names = ("model", "to", "seconds", "reason") if self._content else ("model", "to", "seconds")
                 facts = {f"microcrew.{name}": getattr(event, name) for name in names if hasattr(event, name)}
                 run.open[path, MODEL].add_event(f"microcrew.{event.kind}", facts, int(event.time * 1e9))
             case events.NodeFinished() | events.RunFinished():
                 error = event.error if event.status == "failed" else None
                 # A call that fails, or is cut short, has no event of its own.
                 for key in (MODEL, *((call_id,) for call_id in run.calls.pop(path, ())), None):
-                    self._end(run, event, key, {"microcrew.status": event.status}, error)
+                    facts = {"microcrew.status": event.status}
+                    if key == MODEL and error is not None:
+                        facts["gen_ai.response.finish_reasons"] = ["error"]
+                    self._end(run, event, key, facts, error)
                 run.history.pop(path, None)
+                run.unanswered.pop(path, None)
         if isinstance(event, events.RunFinished):
             for span in self._runs.pop(event.run_id).open.values():
                 span.end(int(event.time * 1e9))
@@ -102,12 +110,12 @@ class Spans:
         path, name = event.path, str(event.path[-1])
         around = path[:-2] if len(path) > 1 and isinstance(path[-2], int) else path[:-1]
         parent = run.open.get((around, None))
-        if around != path[:-1] and (calls := run.unanswered.get(around)):  # it serves as a tool
+        calls = run.unanswered.get(around)
+        if calls and around != path[:-1]:  # it serves as a tool
             call_id = min(calls, key=lambda key: calls[key] != tool_name(name))  # one that is renamed: the oldest call
             del calls[call_id]
             parent = run.open.get((around, (call_id,)), parent)
-        chains = (chain for chain in run.shape.chains.get(name, ()) if tuple(n.name for n in chain) == address(path))
-        kind = next((chain[-1].kind for chain in chains), "agent")
+        kind = run.kinds.get(address(path), "agent")
         if kind in ("agent", "remote", "meta"):
             self._start(run, event, None, parent, "invoke_agent", name).set_attribute("gen_ai.agent.name", name)
         else:
@@ -118,7 +126,7 @@ class Spans:
     ) -> Span:
         """With no parent, the span joins the caller's current one."""
         attributes = {
-            "gen_ai.operation.name": verb * standard,
+            "gen_ai.operation.name": verb if standard else None,
             "gen_ai.conversation.id": run.session,
             "microcrew.path": label(event.path),
         }
@@ -141,15 +149,21 @@ class Spans:
 
     def _about_reply(self, reply: Reply, reused: bool) -> dict[str, Any]:
         provider, model = _provider_and_model(reply.model)
-        reason = "tool_call" if reply.message.tool_calls else "stop"
-        return {
+        reason = reply.finish_reason or ("tool_call" if reply.message.tool_calls else "stop")
+        facts = {
             "gen_ai.provider.name": provider,
             "gen_ai.response.model": model,
-            # A replay costs nothing, so it must not add to a dashboard's sums.
-            "gen_ai.usage.input_tokens": None if reused else reply.usage.input_tokens,
-            "gen_ai.usage.output_tokens": None if reused else reply.usage.output_tokens,
+            "gen_ai.response.finish_reasons": [reason],
             "gen_ai.output.messages": _messages([reply.message], finish_reason=reason) if self._content else None,
             "microcrew.reused": reused,
+        }
+        if reused:  # a replay costs nothing, so it must not add to a dashboard's sums
+            return facts
+        return facts | {
+            "gen_ai.usage.input_tokens": reply.usage.input_tokens,
+            "gen_ai.usage.output_tokens": reply.usage.output_tokens,
+            "gen_ai.usage.cache_read.input_tokens": reply.usage.cached_tokens,
+            "gen_ai.usage.reasoning.output_tokens": reply.usage.reasoning_tokens,
         }
 
 
@@ -157,7 +171,7 @@ def _provider_and_model(name: str) -> tuple[str, str]:
     prefix, _, model = name.partition(":")
     if prefix not in PROVIDERS:
         return "custom", name
-    return "gcp.gemini" if prefix == "gemini" else prefix, model or name
+    return PROVIDER_NAMES.get(prefix, prefix), model or name
 
 
 def _messages(messages: Iterable[Message], **more: str) -> str:
@@ -167,6 +181,6 @@ def _messages(messages: Iterable[Message], **more: str) -> str:
         calls = [
             {"type": "tool_call", "id": c.id, "name": c.name, "arguments": c.arguments} for c in message.tool_calls
         ]
-        return [{"type": "text", "content": message.content}] * bool(message.content) + calls
+        return [{"type": "text", "content": message.content}, *calls] if message.content else calls
 
     return json.dumps([{"role": message.role, "parts": parts(message), **more} for message in messages])

@@ -1,25 +1,21 @@
-"""A `graphviz.Digraph` that draws through pygraphviz where there is no `dot`, and as text where there is neither."""
+"""A `graphviz.Digraph` that draws by `dot`, by pygraphviz where that is missing or fails, or else as text."""
 
 from __future__ import annotations
 
 import importlib.util
 import os
-import shutil
+import subprocess
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import graphviz
 
-from microcrew.records.errors import require
+from microcrew.records.errors import ConfigError
 
 HINT = 'For a picture, install Graphviz or run: pip install "microcrew[plot]"'
 _one_layout_at_a_time = threading.Lock()  # the Graphviz library keeps global state
-
-
-def can_draw() -> bool:
-    return bool(shutil.which("dot") or importlib.util.find_spec("pygraphviz"))
 
 
 class Picture(graphviz.Digraph):  # type: ignore[misc]
@@ -28,30 +24,39 @@ class Picture(graphviz.Digraph):  # type: ignore[misc]
     outline = ""
 
     def _repr_mimebundle_(self, *args: Any, **options: Any) -> Any:
-        if not can_draw():
-            return {"text/plain": f"{self.outline}\n\n{HINT}"}
-        return {"text/plain": self.outline} | super()._repr_mimebundle_(*args, **options)
+        try:
+            return {"text/plain": self.outline} | super()._repr_mimebundle_(*args, **options)
+        except ConfigError as error:
+            return {"text/plain": f"{self.outline}\n\n{error}"}
 
     # graphviz runs `dot` through these three, for `pipe`, `render` and `view`.
 
-    @property
-    def _pipe_lines(self) -> Callable[..., Any]:
-        return super()._pipe_lines if shutil.which("dot") else _embedded
+    def _pipe_lines(self, engine: str, format: str, lines: Iterable[str], **options: Any) -> bytes:
+        source = list(lines)
+        try:
+            drawn: bytes = graphviz.pipe_lines(engine, format, iter(source), **options | {"quiet": True})
+        except graphviz.ExecutableNotFound:
+            return _by_pygraphviz(engine, format, source, HINT)
+        except (subprocess.CalledProcessError, OSError) as error:
+            return _by_pygraphviz(engine, format, source, f"Graphviz's dot failed: {error}. {HINT}")
+        return drawn or _by_pygraphviz(engine, format, source, f"Graphviz's dot drew nothing. {HINT}")
 
-    def _pipe_lines_string(self, *args: Any, encoding: str, **options: Any) -> Any:
+    def _pipe_lines_string(self, *args: Any, encoding: str, **options: Any) -> str:
         return self._pipe_lines(*args, input_encoding=encoding, **options).decode(encoding)
 
-    @property
-    def _render(self) -> Callable[..., Any]:
-        return super()._render if shutil.which("dot") else self._render_embedded
+    def _render(self, engine: str, format: str, source: str, outfile: Any = None, **options: Any) -> str:
+        try:
+            return str(graphviz.render(engine, format, source, outfile=outfile, **options))
+        except (graphviz.ExecutableNotFound, subprocess.CalledProcessError, OSError):
+            target = Path(outfile or f"{source}.{format}")
+            target.write_bytes(self.pipe(format=format, engine=engine))
+            return os.fspath(target)
 
-    def _render_embedded(self, engine: str, format: str, source: str, outfile: Any = None, **_: Any) -> str:
-        target = Path(outfile or f"{source}.{format}")
-        target.write_bytes(_embedded(engine, format, self))
-        return os.fspath(target)
 
+def _by_pygraphviz(engine: str, format: str, source: list[str], otherwise: str) -> bytes:
+    if not importlib.util.find_spec("pygraphviz"):
+        raise ConfigError(otherwise)
+    import pygraphviz
 
-def _embedded(engine: str, format: str, lines: Iterable[str], **_: Any) -> bytes:
-    pygraphviz = require("pygraphviz", "plot")
     with _one_layout_at_a_time:
-        return bytes(pygraphviz.AGraph(string="".join(lines)).draw(format=format, prog=engine))
+        return bytes(pygraphviz.AGraph(string="".join(source)).draw(format=format, prog=engine))

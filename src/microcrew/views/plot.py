@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import re
+import textwrap
 from collections.abc import Mapping
 
 import graphviz
@@ -11,26 +12,34 @@ import graphviz
 from microcrew.records.sketch import Sketch
 from microcrew.runtime.trace import Trace
 from microcrew.views.picture import Picture
-from microcrew.views.progress import COLOURS, Address, critical_path, progress_of, summary, walk
-from microcrew.views.words import dotted, harmless, one_line
+from microcrew.views.progress import COLOURS, Address, Progress, critical_path, walk
+from microcrew.views.words import dotted, harmless, one_line, totals
 
 INK, MUTED, LINE = "#0f172a", "#526077", "#94a3b8"
 KINDS = {  # line and fill colours
     "agent": ("#6366f1", "#eef2ff"),
     "step": ("#64748b", "#f1f5f9"),
     "remote": ("#0891b2", "#ecfeff"),
+    "human": ("#db2777", "#fdf2f8"),
     "meta": ("#a855f7", "#faf5ff"),
     "loop": ("#d97706", "#fffcf2"),
     "map": ("#0d9488", "#f4fdfb"),
     "crew": (LINE, "#f8fafc"),
 }
+OTHER_KIND = ("#78716c", "#fafaf9")
+UNNAMED_KINDS = ("agent", "step", "meta", "loop", "map", "crew")  # any other says what it is
+LINE_LENGTH, MAX_LINES = 28, 3  # of a name or a note
 ACROSS = 6  # a longer chain of nodes runs down the page
 MAX_TOOLS = 12  # listed on one node
 LARGE = 300  # the weight from which layout is quick rather than pretty
 
 
-def draw(sketch: Sketch, trace: Trace | None = None, links: Mapping[Address, str] | None = None) -> Picture:
-    """With a trace, each node shows its status, time and tokens, and the critical path is bold."""
+def draw(sketch: Sketch, trace: Trace | None = None) -> Picture:
+    """With a trace, each node shows its status, time and cost, and the critical path is bold."""
+    return picture_of(sketch, Progress(trace.events) if trace else None, {})
+
+
+def picture_of(sketch: Sketch, progress: Progress | None, links: Mapping[Address, str]) -> Picture:
     length, weight = measure(sketch)
     font = {"fontname": "Arial", "fontcolor": INK, "fontsize": "12"}
     picture = Picture(
@@ -43,27 +52,26 @@ def draw(sketch: Sketch, trace: Trace | None = None, links: Mapping[Address, str
         picture.graph_attr.update(splines="line", nslimit="2", mclimit="0.1", outputorder="edgesfirst")
         # Straight edges between centres would run through the nodes of a wide fan.
         picture.edge_attr.update(zip(("tailport", "headport"), "ew" if length <= ACROSS else "sn", strict=True))
-    drawing = _Drawing(sketch, trace, links or {})
+    drawing = _Drawing(sketch, progress, links)
     drawing.add_members(picture, sketch, ())
-    if trace and drawing.critical:
-        caption = _small(dotted(*summary(trace), "critical path in bold"))
+    if progress and progress.end and drawing.critical:
+        caption = _font(_text(f"{dotted(progress.end.status, totals(progress.end))}\ncritical path in bold"))
         picture.graph_attr["label"] = f"< <br/>{caption}>"
-    picture.outline = outline(sketch, trace)
+    picture.outline = outline(sketch, progress)
     return picture
 
 
-def outline(sketch: Sketch, trace: Trace | None = None) -> str:
+def outline(sketch: Sketch, progress: Progress | None) -> str:
     """The graph as text: a line for each node, with what it waits for."""
-    nodes = progress_of(trace) if trace else {}
     lines = [sketch.name]
     for place, node in walk(sketch):
         after = ", ".join(name if when is None else f"{name} (when {when})" for name, when in node.after)
         facts = dotted(
-            node.kind * (node.kind != "agent"),
+            "" if node.kind == "agent" else node.kind,
             node.note,
-            after and f"after {after}",
-            f"tools: {', '.join(node.tools)}" * bool(node.tools),
-            nodes[place].caption if trace else "",
+            f"after {after}" if after else "",
+            f"tools: {', '.join(node.tools)}" if node.tools else "",
+            progress[place].caption if progress else "",
         )
         lines.append(f"{'  ' * len(place)}{node.name}  {facts}".rstrip())
     return "\n".join(harmless(line).replace("\n", "\\n") for line in lines)
@@ -82,11 +90,9 @@ def measure(group: Sketch) -> tuple[int, int]:
 
 
 class _Drawing:
-    def __init__(self, sketch: Sketch, trace: Trace | None, links: Mapping[Address, str]) -> None:
-        self.links, self.nodes = links, dict(walk(sketch))
-        self.progress = progress_of(trace) if trace else None
-        ended = trace and summary(trace)[0] != "running"
-        self.critical = critical_path(sketch, self.progress) if ended and self.progress else {}
+    def __init__(self, sketch: Sketch, progress: Progress | None, links: Mapping[Address, str]) -> None:
+        self.progress, self.links, self.nodes = progress, links, dict(walk(sketch))
+        self.critical = critical_path(sketch, progress) if progress and progress.end else {}
         self.ids: dict[Address, str] = {}
         taken: set[str] = set()
         for number, (place, node) in enumerate(self.nodes.items()):
@@ -114,28 +120,29 @@ class _Drawing:
             graph.edge(self.ids[first], self.ids[last], **back)
 
     def look(self, place: Address) -> dict[str, str]:
-        node, critical = self.nodes[place], place in self.critical
-        line, fill = KINDS.get(node.kind, KINDS["agent"])
-        tools = node.tools if len(node.tools) <= MAX_TOOLS else (*node.tools[:10], f"and {len(node.tools) - 10} more")
-        rows = [f"<b>{_text(node.name)}</b>"]
-        if note := node.note or node.kind * (node.kind == "remote"):
-            rows.append(_small(one_line(note, 70)))
-        rows += [_small(tool, face="Courier") for tool in tools]
+        node = self.nodes[place]
+        line, fill = KINDS.get(node.kind, OTHER_KIND)
+        rows = _description(node)
         style = "filled" if node.kind == "step" else "rounded,filled"
-        if self.progress is not None:
-            progress = self.progress[place]
-            line, fill = COLOURS[progress.status][0], "#fcfdfe" if node.members else COLOURS[progress.status][1]
-            rows.append(_small(progress.caption, line))
-            style += ",dashed" * (progress.status == "skipped")
+        if self.progress:
+            own = self.progress[place]
+            line, fill = COLOURS[own.status]
+            if node.members:
+                fill = "#fcfdfe"
+            if own.status == "skipped":
+                style += ",dashed"
+            rows.append(_font(_text(own.caption), line))
         cell = '<td align="left">' if node.members else "<td>"
         cells = "".join(f"<tr>{cell}{row}</td></tr>" for row in rows)
         label = f'<<table border="0" cellspacing="0" cellpadding="1">{cells}</table>>'
         look = {"label": label, "color": line, "fillcolor": fill, "style": style}
         if node.members:
             look["penwidth"] = "1"
-        elif critical:
+        elif place in self.critical:
             look |= {"penwidth": "2.2", "class": "critical"}
-        return look | ({"href": self.links[place], "tooltip": " "} if place in self.links else {})
+        if place in self.links:
+            look |= {"href": self.links[place], "tooltip": " "}
+        return look
 
     def add_edge(self, graph: graphviz.Digraph, source: Address, target: Address, when: str | None) -> None:
         look = {}
@@ -146,7 +153,7 @@ class _Drawing:
         if len(look) == 2:
             look["minlen"] = "2"  # or the two borders would leave room only for the arrowhead
         if when is not None:
-            look |= {"label": f"<{_small(f' {one_line(when, 60)} ')}>", "style": "dashed"}
+            look |= {"label": f"<{_font(f' {_wrapped(when)} ')}>", "style": "dashed"}
         if self.critical.get(target) == source[-1]:
             look |= {"color": "#334155", "penwidth": "2", "class": "critical"}
         graph.edge(self.ids[self.end(source, -1)], self.ids[self.end(target, 0)], **look)
@@ -158,6 +165,18 @@ class _Drawing:
         return place
 
 
+def _description(node: Sketch) -> list[str]:
+    """The rows of a node's label: its name, what it is, and its tools."""
+    rows = [f"<b>{_wrapped(node.name)}</b>"]
+    note = node.note if node.kind in UNNAMED_KINDS else dotted(node.kind, node.note)
+    if note:
+        rows.append(_font(_wrapped(note, 40)))
+    tools = node.tools
+    if len(tools) > MAX_TOOLS:
+        tools = (*tools[:10], f"and {len(tools) - 10} more")
+    return rows + [_font(_text(one_line(tool, LINE_LENGTH)), face="Courier") for tool in tools]
+
+
 def _is_safe(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w .-]{0,199}", name))
 
@@ -167,5 +186,10 @@ def _text(text: str) -> str:
     return html.escape(harmless(text), quote=False).replace("\\", "\\\\").replace("\n", "<br/>")
 
 
-def _small(text: str, colour: str = MUTED, face: str = "Arial") -> str:
-    return f'<font face="{face}" point-size="10" color="{colour}">{_text(text)}</font>'
+def _wrapped(text: str, width: int = LINE_LENGTH) -> str:
+    lines = textwrap.wrap(one_line(text, width * MAX_LINES), width) or [" "]
+    return _text("\n".join(lines))
+
+
+def _font(markup: str, colour: str = MUTED, face: str = "Arial") -> str:
+    return f'<font face="{face}" point-size="10" color="{colour}">{markup}</font>'

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from microcrew.records import events
@@ -10,68 +11,109 @@ from microcrew.records.calls import Path, address
 from microcrew.records.sketch import Sketch
 from microcrew.records.usage import Usage
 from microcrew.runtime.trace import Trace
-from microcrew.views.words import cost, dotted, duration, tokens
+from microcrew.views.words import dotted, duration, spent
 
 Address = tuple[str, ...]
 
 # Each status with its line and fill colours. A node that ran several times has the first that any of them had.
 COLOURS = {
-    "running": ("#2563eb", "#dbeafe"),
-    "failed": ("#dc2626", "#fee2e2"),
+    "waiting": ("#be185d", "#fce7f3"),
+    "running": ("#1d4ed8", "#dbeafe"),
+    "failed": ("#b91c1c", "#fee2e2"),
     "cancelled": ("#c2410c", "#ffedd5"),
-    "paused": ("#b45309", "#fef3c7"),
-    "done": ("#15803d", "#dcfce7"),
-    "reused": ("#7c3aed", "#ede9fe"),
-    "skipped": ("#64748b", "#f1f5f9"),
-    "pending": ("#64748b", "#ffffff"),
+    "paused": ("#92400e", "#fef3c7"),
+    "done": ("#166534", "#dcfce7"),
+    "reused": ("#6d28d9", "#ede9fe"),
+    "skipped": ("#526077", "#f1f5f9"),
+    "pending": ("#526077", "#ffffff"),
 }
 
 
 @dataclass
-class Progress:
+class NodeProgress:
     """One node. `seconds` is the time in which any of its rounds or items was running."""
 
     starts: int = 0
-    running: int = 0
+    running: set[Path] = field(default_factory=set)
+    asking: dict[Path, int] = field(default_factory=dict)  # how many questions each of those has open
     since: float = 0.0
     seconds: float = 0.0
     usage: Usage = field(default_factory=Usage)
-    endings: set[str] = field(default_factory=set)
+    endings: Counter[str] = field(default_factory=Counter)
+    telling: events.NodeFinished | None = None  # the first failure, or else the last ending
+
+    def add(self, event: events.Event) -> None:
+        match event:
+            case events.NodeStarted():
+                if not self.running:
+                    self.since = event.time
+                self.starts += 1
+                self.running.add(event.path)
+            case events.Asked():
+                self.asking[event.path] = self.asking.get(event.path, 0) + 1
+            case events.Event(kind="answered") if event.path in self.asking:
+                self.asking[event.path] -= 1
+            case events.NodeFinished():
+                if not self.endings["failed"]:
+                    self.telling = event
+                self.usage += event.usage
+                self.endings["reused" if event.reused else event.status] += 1
+                self.asking.pop(event.path, None)
+                if event.path in self.running:  # a node that is skipped, or whose condition raises, never starts
+                    self.running.remove(event.path)
+                    self.seconds += event.time - self.since
+                    self.since = event.time
 
     @property
     def status(self) -> str:
-        return "running" if self.running else next((status for status in COLOURS if status in self.endings), "pending")
+        if self.running:
+            return "waiting" if any(self.asking.values()) else "running"
+        return next((status for status in COLOURS if self.endings[status]), "pending")
+
+    @property
+    def words(self) -> str:
+        """The status, for those who can't tell the colours apart, and how often the node ran."""
+        status = "waiting for a person" if self.status == "waiting" else self.status
+        if self.starts < 2:
+            return status
+        if status == "failed":
+            return f"{self.endings['failed']:,} of {self.endings.total():,} failed"
+        return f"{status} · {self.starts:,}×"
 
     @property
     def caption(self) -> str:
-        """The status is in words too, for those who can't tell the colours apart."""
-        times = f"{self.starts:,}×" * (self.starts > 1)
-        if self.status in ("running", "reused") or not self.starts:
-            return dotted(self.status, times)
-        return dotted(self.status * (self.status != "done"), times, duration(self.seconds), tokens(self.usage))
+        if self.running or self.status == "reused" or not self.starts:
+            return self.words
+        return dotted(self.words.removeprefix("done").removeprefix(" · "), duration(self.seconds), spent(self.usage))
 
 
-def progress_of(trace: Trace) -> dict[Address, Progress]:
-    nodes = {place: Progress() for place, _ in walk(trace.graph)}
-    started: set[Path] = set()
-    for event in trace.events:
-        if isinstance(event, events.NodeStarted):
-            node = nodes.setdefault(address(event.path), Progress())
-            started.add(event.path)
-            node.since = node.since if node.running else event.time
-            node.starts, node.running = node.starts + 1, node.running + 1
-        elif isinstance(event, events.NodeFinished):
-            node = nodes.setdefault(address(event.path), Progress())
-            node.usage += event.usage
-            node.endings.add("reused" if event.reused else event.status)
-            if event.path in started:  # a node that is skipped, or whose condition raises, ends without starting
-                node.running -= 1
-                node.seconds, node.since = node.seconds + event.time - node.since, event.time
-    for place, node in nodes.items():
-        around = nodes.get(place[:-1])
-        if node.status == "pending" and around and around.status in ("skipped", "done"):
-            node.endings.add("skipped")
-    return nodes
+class Progress:
+    """A whole run, kept at a constant cost for each event. `end` is None until the run has ended."""
+
+    def __init__(self, past: Iterable[events.Event] = ()) -> None:
+        self.end: events.RunFinished | None = None
+        self._nodes: dict[Address, NodeProgress] = defaultdict(NodeProgress)
+        self._shape = Trace()  # only the events that give the graph
+        for event in past:
+            self.add(event)
+
+    def add(self, event: events.Event) -> None:
+        if isinstance(event, events.RunStarted | events.Planned):
+            self._shape.add(event)
+        elif isinstance(event, events.RunFinished):
+            self.end = event
+        else:
+            self._nodes[address(event.path)].add(event)
+
+    @property
+    def graph(self) -> Sketch:
+        return self._shape.graph
+
+    def __getitem__(self, place: Address) -> NodeProgress:
+        node = self._nodes[place]
+        if node.status == "pending" and len(place) > 1 and self[place[:-1]].status in ("skipped", "done"):
+            return NodeProgress(endings=Counter(["skipped"]))
+        return node
 
 
 def walk(group: Sketch, within: Address = ()) -> Iterator[tuple[Address, Sketch]]:
@@ -81,24 +123,21 @@ def walk(group: Sketch, within: Address = ()) -> Iterator[tuple[Address, Sketch]
         yield from walk(member, (*within, member.name))
 
 
-def critical_path(group: Sketch, nodes: dict[Address, Progress], within: Address = ()) -> dict[Address, str | None]:
+def critical_path(group: Sketch, progress: Progress, within: Address = ()) -> dict[Address, str | None]:
     """The chain of nodes whose times add up to the most, each with the name of the one before it."""
-    longest: dict[str, tuple[float, str | None, Sketch]] = {}
+    seconds: dict[str, float] = {}  # of the longest chain that ends at each node
+    before: dict[str, str | None] = {}
     for member in group.members:
-        if (node := nodes[*within, member.name]).starts:
-            before = max((n for n, _ in member.after if n in longest), key=lambda n: longest[n][0], default=None)
-            longest[member.name] = (node.seconds + (longest[before][0] if before else 0), before, member)
+        node = progress[*within, member.name]
+        if node.starts:
+            ran = {name: seconds[name] for name, _ in member.after if name in seconds}
+            before[member.name] = max(ran, key=ran.__getitem__, default=None)
+            seconds[member.name] = node.seconds + max(ran.values(), default=0)
+    members = {member.name: member for member in group.members}
     path: dict[Address, str | None] = {}
-    name = max(reversed(longest), key=lambda n: longest[n][0], default=None)
+    name = max(reversed(seconds), key=seconds.__getitem__, default=None)
     while name:
-        _, before, member = longest[name]
-        path |= {(*within, name): before} | critical_path(member, nodes, (*within, name))
-        name = before
+        path[*within, name] = before[name]
+        path |= critical_path(members[name], progress, (*within, name))
+        name = before[name]
     return path
-
-
-def summary(trace: Trace) -> tuple[str, str]:
-    """A run's status, and what it took."""
-    if not (trace.events and isinstance(end := trace.events[-1], events.RunFinished)):
-        return "running", ""
-    return end.status, cost(end)

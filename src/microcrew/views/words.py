@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import html
+import math
 import re
 
 from microcrew.records import events
@@ -24,17 +24,18 @@ def spelled_out(text: str) -> str:
     return "".join(c if c == "\n" or (c.isprintable() and not _BLANK.match(c)) else ascii(c)[1:-1] for c in text)
 
 
-def as_html(text: str) -> str:
-    return html.escape(harmless(text))
-
-
 def one_line(text: str, limit: int = 200) -> str:
     line = " ".join(text[: limit * 4].split())
     return line if len(line) <= limit and len(text) <= limit * 4 else f"{line[: limit - 1]}…"
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def any_of(number: int, words: str) -> str:
+    """Such as `3 failed`, and nothing for none."""
+    return f"{number:,} {words}" if number else ""
 
 
 def duration(seconds: float) -> str:
@@ -46,20 +47,40 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
-def tokens(usage: Usage) -> str:
-    """Nothing if no request was made. A count that the service left out is not shown as zero."""
+def dollars(amount: float) -> str:
+    """Cents, or as many places as show two digits."""
+    if not amount:
+        return "$0"
+    places = max(2, 1 - math.floor(math.log10(amount)))
+    return f"${amount:,.{places}f}"
+
+
+def spent(usage: Usage) -> str:
+    """Tokens and dollars. Nothing if no request was made, and an unknown figure is never shown as zero."""
     if not usage.requests:
         return ""
-    return "tokens unknown" if usage.total_tokens is None else count(usage.total_tokens, "token")
+    tokens = "tokens unknown" if usage.total_tokens is None else count(usage.total_tokens, "token")
+    cost = usage.cost
+    figures = tokens if cost is None else dotted(tokens, dollars(cost))
+    return f"{figures} (partial)" if usage.partial else figures
+
+
+def saving(usage: Usage) -> str:
+    if not usage.requests:
+        return ""
+    if usage.total_tokens is None:
+        return f"saved {count(usage.requests, 'request')}"
+    return f"saved {spent(usage).replace(' · ', ' and ')}"
 
 
 def dotted(*parts: str) -> str:
     return " · ".join(filter(None, parts))
 
 
-def cost(end: events.RunFinished) -> str:
-    requests = count(end.usage.requests, "request") * bool(end.usage.requests)
-    return dotted(duration(end.seconds), tokens(end.usage), requests)
+def totals(end: events.RunFinished) -> str:
+    """What a run took, and what resuming saved it."""
+    requests = count(end.usage.requests, "request") if end.usage.requests else ""
+    return dotted(duration(end.seconds), spent(end.usage), requests, saving(end.saved))
 
 
 def trouble(event: events.Event) -> str:
@@ -68,7 +89,8 @@ def trouble(event: events.Event) -> str:
         case events.Waiting():
             return f"waits {duration(event.seconds)} for the rate limit of {event.model}"
         case events.Retrying():
-            return f"retries {event.model}{f' in {duration(event.seconds)}' * bool(event.seconds)}: {event.reason}"
+            when = f" in {duration(event.seconds)}" if event.seconds else ""
+            return f"retries {event.model}{when}: {event.reason}"
         case events.FellBack():
             return f"falls back from {event.model} to {event.to}: {event.reason}"
     return ""

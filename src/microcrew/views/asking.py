@@ -1,0 +1,79 @@
+"""Putting a question to the person at the terminal or the notebook."""
+
+from __future__ import annotations
+
+import asyncio
+import select
+import sys
+import threading
+import time
+
+from microcrew import bridge
+from microcrew.records.calls import Question
+from microcrew.views.words import spelled_out
+
+open_question = threading.Lock()  # one at a time, and no progress bar is drawn over it
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+def ask(question: Question) -> str | None:
+    """The person's answer, or None if nobody is there."""
+    text = spelled_out(f"{question.node} asks: {question.text}" if question.node else question.text)
+    hint = "Type y to allow it, or a reason to refuse: " if question.approval else "Your answer: "
+    read = input if in_notebook() else _terminal_input
+    with open_question:
+        try:
+            answer = read(f"{text}\n{hint}").strip()
+        except (EOFError, NotImplementedError):  # the second comes from a kernel that allows no input
+            return None
+    return answer or ("no" if question.approval else "")
+
+
+async def aask(question: Question) -> str | None:
+    """`ask`, without blocking the event loop. Cancelling it withdraws the question."""
+    readers: list[threading.Thread] = []
+
+    def start(job: bridge.Job) -> None:
+        readers.append(threading.Thread(target=job, name="microcrew-question", daemon=True))
+        readers[0].start()
+
+    try:
+        answer: str | None = await bridge.on_thread(start, lambda: ask(question))
+    except asyncio.CancelledError:
+        _stop(readers[0])
+        raise
+    return answer
+
+
+def _stop(reader: threading.Thread) -> None:
+    """A kernel's `input()` can't be cancelled, and if left waiting it would take the next answer that is typed."""
+    import ctypes
+
+    if reader.ident and reader.is_alive():
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(reader.ident), ctypes.py_object(SystemExit))
+
+
+def _terminal_input(prompt: str) -> str:
+    """Not `input()`: that prompts on stdout, which may be piped, and its wait can't be stopped."""
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise EOFError
+    print(f"\n{prompt}", end="", file=sys.stderr, flush=True)
+    while not _has_typed():
+        time.sleep(0.02)
+    line: str = sys.stdin.readline()
+    if not line:
+        raise EOFError
+    return line
+
+
+def _has_typed() -> bool:
+    if sys.platform == "win32":
+        import msvcrt
+
+        return bool(msvcrt.kbhit())
+    readable, _, _ = select.select([sys.stdin], [], [], 0)
+    return bool(readable)
