@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from microcrew import Agent, Crew, GraphError, Map
-from microcrew.testing import ScriptedLLM
+from microcrew.testing import ScriptedLLM, call
 
 
 def test_running_by_hand_hands_the_output_over_and_running_again_replaces_it():
@@ -55,6 +55,14 @@ def test_attributes_can_be_changed_between_runs():
     assert (
         llm.requests[1].prompt == "New story.\n<context>\nA note.\n</context>\n\nNew task.\n\nExpected output: A word."
     )
+
+    def double(number: int):
+        return 2 * number
+
+    other = ScriptedLLM([call("double", number=2), "4"])
+    agent.llm, agent.tools, agent.output, agent.max_rounds = other, [double], int, 1
+    assert agent.run(verbose=False) == 4
+    assert [len(request.tools) for request in other.requests] == [1, 0]
 
 
 def test_an_agent_without_tools_adds_under_200_bytes():

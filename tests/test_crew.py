@@ -152,12 +152,22 @@ def test_a_budget_of_tokens_stops_before_the_next_request():
     with pytest.raises(RunError, match="budget of 3 tokens"):
         crew.run()
     assert [crew.last_result[name].status for name in "ac"] == ["done", "pending"]
+    assert [request.agent for request in crew.llm.requests] == ["a"]
 
 
 def test_a_budget_of_seconds_stops_work_in_flight():
-    crew = chain({"a": "A", "b": never}, budget=Budget(seconds=0.3))
+    stopped = []
+
+    async def until_stopped(request):
+        try:
+            await never(request)
+        finally:
+            stopped.append(request.agent)
+
+    crew = chain({"a": "A", "b": until_stopped}, budget=Budget(seconds=0.3))
     with pytest.raises(RunError, match="budget of 0.3 seconds"):
         crew.run()
+    assert stopped == ["b"]
     assert [crew.last_result[name].status for name in "ab"] == ["done", "cancelled"]
 
 

@@ -1,5 +1,6 @@
 """The manual's samples run, its links lead somewhere, and its reference is whole."""
 
+import importlib
 import re
 import subprocess
 import sys
@@ -7,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import microcrew
 from tests.search_server import search_server
 
 ROOT = Path(__file__).parents[1]
@@ -45,6 +45,22 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES if page != "README.md" and f"({page})" not in PAGES["README.md"]] == []
 
 
-def test_the_reference_names_everything_that_is_exported():
-    names = [*microcrew.__all__, *microcrew.events.__all__]
-    assert [name for name in names if not re.search(rf"\b{name}\b", PAGES["docs/api.md"])] == []
+REFERENCE = " ".join(re.findall(r"`(.*?)`", PAGES["docs/api.md"]))  # its code alone, since `step` is a word too
+PUBLIC_MODULES = sorted({"microcrew", *re.findall(r"\bmicrocrew(?:\.[a-z]\w*)+\b(?!\()", REFERENCE)})
+
+
+def in_the_reference(name):
+    return name in re.findall(r"\w+", re.sub(r"\bmicrocrew(\.[a-z]\w*)+\b(?!\()", "", REFERENCE))
+
+
+@pytest.mark.parametrize("module", PUBLIC_MODULES)
+def test_the_reference_names_everything_that_is_exported(module):
+    exported = getattr(importlib.import_module(module), "__all__", [])
+    assert [name for name in exported if not in_the_reference(name) and f"{module}.{name}" not in PUBLIC_MODULES] == []
+
+
+def test_the_manual_and_the_examples_import_only_from_modules_that_the_reference_names():
+    programs = [file.read_text(encoding="utf-8") for file in ROOT.glob("examples/**/*.py")]
+    pages = [text for page, text in PAGES.items() if page != "docs/architecture.md"]  # that one is about the inside
+    imported = re.findall(r"^from (microcrew[\w.]*) import", "\n".join(pages + programs), re.MULTILINE)
+    assert set(imported) - set(PUBLIC_MODULES) == set()

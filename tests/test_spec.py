@@ -10,7 +10,7 @@ from microcrew.meta import Toolbox
 from microcrew.spec import AgentSpec, CrewSpec, SpecError, build_crew, parse_spec, to_yaml
 from microcrew.spec.document import Document
 from microcrew.testing import ScriptedLLM, call
-from tests.model_server import ModelServer
+from tests.model_server import ModelServer, Raw
 
 ROUTED = """
 agents:
@@ -197,14 +197,14 @@ def test_a_toolkit_gets_typed_settings_and_paths_relative_to_the_file(load, tmp_
 
 
 def test_a_model_takes_settings_fallbacks_and_a_key_by_its_variable(load, monkeypatch):
-    with ModelServer() as server:
-        model = f"{{model: m, base_url: '{server.url}', api_key_env: MY_KEY, temperature: 0}}"
-        crew = load(f"llm: [{model}, {model}]\n{agent()}")
+    with ModelServer([Raw(404, {"error": {"code": "model_not_found"}})]) as server:
+        settings = f"base_url: '{server.url}', api_key_env: MY_KEY, temperature: 0"
+        crew = load(f"llm: [{{model: first, {settings}}}, {{model: second, {settings}}}]\n{agent()}")
         with pytest.raises(ConfigError, match="MY_KEY is not set"):
             crew.run()
         monkeypatch.setenv("MY_KEY", server.key)
         assert crew.run().output == "ok"
-    assert len(crew.llm) == 2
+    assert [request["model"] for request in server.requests] == ["first", "second"]
     assert server.requests[0].headers["Authorization"] == f"Bearer {server.key}"
     assert server.requests[0]["temperature"] == 0
 
@@ -379,9 +379,10 @@ made = Loose()
 """
 
 
-def test_a_toolkit_that_takes_any_arguments_needs_none(load):
-    crew = load(agent("tools: [{'own_kits:Loose': 2}]"), ["Done."], own_kits=OWN_KITS)
-    assert crew.run().output == "Done."
+@pytest.mark.parametrize("entry", ["'own_kits:Loose'", "{'own_kits:Loose': 2}"])
+def test_a_toolkit_that_takes_any_arguments_needs_none(load, entry):
+    crew = load(agent(f"tools: [{entry}]"), [call("one", x=7), "Done."], own_kits=OWN_KITS)
+    assert crew.run()["A"].tool_calls[0].result == "7"
 
 
 @pytest.mark.parametrize(

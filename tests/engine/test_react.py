@@ -120,11 +120,14 @@ def test_tools_see_the_callers_context_variables_and_may_run_another_crew():
 
 
 def test_an_agents_timeout_covers_its_whole_task():
-    async def nap():
-        await asyncio.sleep(30)
+    async def nap(number: int, seconds: float):
+        await asyncio.sleep(seconds)
 
-    with pytest.raises(RunError, match="a failed: it did not finish within its timeout of 0.05 s"):
-        run([call("nap")], tools=nap, timeout=0.05)
+    one_long_call = [call("nap", number=0, seconds=30)]
+    many_short_calls = [call("nap", number=number, seconds=0.02) for number in range(9)]
+    for calls in (one_long_call, many_short_calls):
+        with pytest.raises(RunError, match="a failed: it did not finish within its timeout of 0.05 s"):
+            run([*calls, "Rested."], tools=nap, timeout=0.05)
 
 
 class Person(BaseModel):

@@ -172,12 +172,13 @@ def test_a_reused_condition_joins_only_the_pairs_that_it_stands_between():
     assert (b.dependencies, d.dependencies) == ([a], [c])
 
 
-def test_empty_groups_are_refused():
+@pytest.mark.parametrize("group", [Loop, Map, Crew])
+def test_empty_groups_are_refused(group):
     with pytest.raises(GraphError, match="empty"):
         crew().run()
-    with crew() as team, Loop():
-        pass
-    with pytest.raises(GraphError, match="empty"):
+    with crew() as team:
+        step(lambda: [1], name="items") >> group(name="nothing")
+    with pytest.raises(GraphError, match="'nothing' is empty"):
         team.run()
 
 

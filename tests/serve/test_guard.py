@@ -24,7 +24,11 @@ def test_a_token_is_required_everywhere_but_for_health_and_docs(serve, monkeypat
     http = serve(crew)
     for wrong in (b"", b"Bearer", b"Bearer secre", b"Basic secret", "Bearer é".encode()):
         assert http.post("/agent", json=HI, headers={"Authorization": wrong}).status_code == 401
-    assert [http.get(path).status_code for path in ("/v1/models", "/runs/x", "/health")] == [401, 401, 200]
+    routes = [
+        (method, path) for path, methods in http.get("/openapi.json").json()["paths"].items() for method in methods
+    ]
+    assert [path for method, path in routes if http.request(method, path, json=HI).status_code != 401] == ["/health"]
+    assert [http.get(path).status_code for path in ("/health", "/docs")] == [200, 200]
     assert "secret" not in http.get("/openapi.json").text and not crew.llm.requests
     right = {"Authorization": "bearer secret", "Host": "crew.example", "Origin": "https://chat.example"}
     reply = http.post("/agent", json=HI, headers=right)

@@ -53,9 +53,10 @@ def test_every_page_of_tools_is_offered_with_its_schema(tools):
 
 
 def test_an_error_result_reaches_the_model_as_a_failure(tools):
-    result = asyncio.run(tools["refuse"].attempt({}))
-    assert result.failed
-    assert "The shop is closed" in result.text
+    with Crew(llm=ScriptedLLM([call("refuse"), "Sorry."]), verbose=False) as crew:
+        Agent("Buyer", "", "Buy.", tools=tools["refuse"])
+    assert crew.run()["Buyer"].tool_calls[0].failed
+    assert "The shop is closed" in crew.llm.requests[1].messages[-1].content
 
 
 def test_names_that_services_refuse_become_valid_and_stay_apart(tools):

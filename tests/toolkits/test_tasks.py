@@ -63,8 +63,11 @@ def test_a_newer_or_foreign_file_is_an_error_and_is_left_alone(path):
     Tasks(path).add_task("Read")
     with closing(sqlite3.connect(path)) as db, db:
         db.execute("UPDATE toolkit_formats SET version = 2")
-    with pytest.raises(StoreError, match="format 2.*Upgrade"):
-        Tasks(path).list_tasks()
+    newer, tasks = path.read_bytes(), Tasks(path)
+    for use in (tasks.list_tasks, lambda: tasks.add_task("Write"), lambda: tasks.complete_task("Read")):
+        with pytest.raises(StoreError, match="format 2.*Upgrade"):
+            use()
+    assert path.read_bytes() == newer
     path.write_text("my own list")
     with pytest.raises(StoreError, match="not a database"):
         Tasks(path).add_task("Read")
