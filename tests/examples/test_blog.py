@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from tests.browser import page  # noqa: F401
 from tests.examples.conftest import EXAMPLES
-from tests.model_server import tool_call
+from tests.model_server import error, tool_call
 from tests.search_server import search_server
 
 
@@ -67,27 +67,47 @@ def app(default_model, site, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_page_shows_each_round_as_it_happens_and_then_the_post(app, default_model, page):  # noqa: F811
+def test_the_page_shows_the_work_as_it_happens_and_keeps_the_post(app, default_model, site, page):  # noqa: F811
+    post = "# On tides\n\nThey cost $5 or $6. ![x](http://127.0.0.1:1/leak.png)"
     seen_the_rounds = threading.Event()
-    replies = [*one_round("tides", "<b>The moon</b> pulls.", "tidal power"), *one_round("tidal power", "Rance.")]
+    replies = [
+        error(429, "slow down", {"retry-after": "4"}),
+        *one_round("tides", "<b>The moon</b> pulls.", "tidal power"),
+        *one_round("tidal power", "Rance."),
+    ]
+    site.search_status = 503
 
     async def reply(request):
         if replies:
             return replies.pop(0)
         await asyncio.to_thread(seen_the_rounds.wait, 60)
-        return "# On tides\n\nThey turn. ![x](http://127.0.0.1:1/leak.png)"
+        return post
+
+    def shows(text):
+        expect(page.get_by_text(text).first).to_be_visible(timeout=60_000)
 
     default_model.reply = reply
     page.goto(app)
     for label, text in (("Model", "groq:chosen"), ("API key", "typed-key"), ("Topic", "tides")):
         page.get_by_role("textbox", name=label).fill(text, timeout=60_000)
     page.get_by_role("button", name="Write the post").click()
-    expect(page.get_by_text("The research is sufficient.")).to_be_visible(timeout=60_000)
-    for text in ("Researcher, round 1", "<b>The moon</b> pulls.", "Next: tidal power", "Editor, round 2"):
-        expect(page.get_by_text(text)).to_be_visible()
+    shows("at its rate limit. Going on in")
+    shows("Writing the post…")
+    page.reload()
+    for text in ("A search failed", "<b>The moon</b> pulls.", "Search next for: tidal power", "That is enough."):
+        shows(text)
     seen_the_rounds.set()
+    shows("Download the post")
+    page.get_by_role("textbox", name="Model").fill("another")
+    page.keyboard.press("Enter")
+    shows("They cost $5 or $6.")
+    page.reload()
     expect(page.get_by_role("heading", name="On tides")).to_be_visible(timeout=60_000)
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download the post").click()
+    assert download.value.path().read_text() == post
     assert page.locator("img[src*=leak]").count() == 0
+    assert len(default_model.requests) == 8
     assert {(r["model"], r.headers["Authorization"]) for r in default_model.requests} == {
         ("chosen", "Bearer typed-key")
     }
