@@ -4,7 +4,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["tests.model_server"]
+pytest_plugins = ["tests.model_server", "tests.postgres_server"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

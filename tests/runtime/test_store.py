@@ -1,4 +1,5 @@
 import datetime
+import os
 import resource
 import sqlite3
 import subprocess
@@ -41,7 +42,7 @@ def test_runs_are_listed_and_deleted(path):
             store.events("first")
     for table in ("calls", "events", "turns"):
         assert sql(path, f"SELECT DISTINCT run FROM {table}") == [("second",)]
-    assert (sql(path, "PRAGMA journal_mode"), sql(path, "PRAGMA user_version")) == ([("wal",)], [(1,)])
+    assert (sql(path, "PRAGMA journal_mode"), sql(path, "PRAGMA user_version")) == ([("wal",)], [(2,)])
 
 
 def test_a_run_has_one_driver_at_a_time(path):
@@ -86,7 +87,7 @@ def test_the_store_grows_linearly_with_a_conversation(tmp_path):
     [
         (lambda path: path.write_text("notes " * 500), "damaged or is no store"),
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "damaged"),
-        (lambda path: sql(path, "PRAGMA user_version = 2"), "Upgrade microcrew"),
+        (lambda path: sql(path, "PRAGMA user_version = 3"), "Upgrade microcrew"),
         (lambda path: sql(path, "PRAGMA application_id = 0"), "another program's"),
     ],
 )
@@ -104,7 +105,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(path):
 
     def fill_the_disk(request):
         resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, limits[1]))
-        return "x" * 1_000_000
+        return os.urandom(500_000).hex()
 
     with Crew(llm=ScriptedLLM(["A", fill_the_disk, "C"]), store=path, verbose=False) as crew:
         Agent("a", "", "Go.") >> Agent("b", "", "Go.") >> Agent("c", "", "Go.")

@@ -14,7 +14,7 @@ from microcrew.cli.output import give, tell
 from microcrew.engine.node import Node
 from microcrew.records.errors import ConfigError
 from microcrew.runtime.trace import Trace
-from microcrew.stores import Store
+from microcrew.stores import Store, is_address
 
 
 def load_target(args: argparse.Namespace) -> Crew:
@@ -74,10 +74,12 @@ def runs(args: argparse.Namespace) -> None:
         for run_id in args.delete:
             store.delete(run_id)
             tell(f"Deleted {run_id}.")
+        if args.delete_older_than is not None:
+            tell(f"Runs deleted: {len(store.delete_older_than(args.delete_older_than))}.")
         stored = store.runs(args.session)
     if args.json:
-        give(args, json.dumps([vars(run) for run in stored]))
-    elif not args.delete:
+        give(args, json.dumps([vars(run) | {"usage": run.usage.as_dict()} for run in stored]))
+    elif not args.delete and args.delete_older_than is None:
         rows = [("RUN", "STATUS", "UPDATED", "CREW", "SESSION")]
         for run in stored:
             updated = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.updated))
@@ -95,6 +97,8 @@ def report(args: argparse.Namespace) -> None:
 
 
 def _existing_store(args: argparse.Namespace) -> Store:
+    if is_address(args.store):
+        return Store(args.store)
     if not (path := Path(args.store).expanduser()).is_file() or not path.stat().st_size:
         raise ConfigError(f"There is no store at {path}. Name one with --store; `microcrew run --store` makes it.")
     return Store(path)

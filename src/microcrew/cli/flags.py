@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 from collections.abc import Callable
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     common: dict[str, dict[str, Any]] = {
         "target": {"help": "crew.yaml, or file.py:name"},
         "--llm": {"metavar": "MODEL", "help": "the crew's model, such as local or ollama:llama3.2"},
-        "--store": {"metavar": "FILE", "help": "keep runs and conversations in this SQLite file"},
+        "--store": {"metavar": "FILE", "help": "keep runs and conversations in this SQLite file, or at postgresql://…"},
         "--run-id": {"metavar": "ID", "help": "name the run; if the store holds it, go on with it"},
         "--answer": {**pairs, "metavar": "ID=TEXT", "help": "answer a paused run's question; yes approves"},
         "--json": {**switch, "help": "give the result as JSON"},
@@ -59,6 +61,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--store", default="runs.db", metavar="FILE", help="default: runs.db")
     add("--session", metavar="ID", help="list only this conversation's")
     add("--delete", **several, metavar="ID", help="delete this run")
+    add("--delete-older-than", type=_age, metavar="AGE", help="delete runs untouched for so long: 30d, 12h, 90m")
 
     add = command(report, "Write a stored run as one HTML page.")
     add("run_id")
@@ -91,3 +94,11 @@ def _pair(text: str) -> tuple[str, Any]:
         return (name[:-1], json.loads(value)) if name.endswith(":") else (name, value)
     except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"the value after {name}= is not JSON: {error}") from None
+
+
+def _age(text: str) -> timedelta:
+    units = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+    match = re.fullmatch(r"(\d{1,8}(?:\.\d+)?) ?([smhdw])", text.strip())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is no age. Give a number and s, m, h, d or w, as in 30d.")
+    return timedelta(**{units[match[2]]: float(match[1])})

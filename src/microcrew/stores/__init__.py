@@ -1,5 +1,7 @@
-"""Where runs, their journals and events, and sessions outlast a process."""
+"""Where runs and sessions outlast a process. `Store` is the same on every `Database`; docs/stores.md is the manual."""
 
-from microcrew.stores.sqlite import Store, StoredRun
+from microcrew.stores.claims import AlreadyRunning
+from microcrew.stores.run import StoredRun
+from microcrew.stores.store import RunInfo, RunState, Store, is_address
 
-__all__ = ["Store", "StoredRun"]
+__all__ = ["AlreadyRunning", "RunInfo", "RunState", "Store", "StoredRun", "is_address"]
