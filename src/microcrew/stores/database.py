@@ -21,8 +21,9 @@ TABLES = (
     "CREATE TABLE uses (run TEXT, piece TEXT, PRIMARY KEY (run, piece)) {keys_only}",
     "CREATE TABLE claims (place {serial}, ticket TEXT UNIQUE, name TEXT, driver TEXT, since DOUBLE PRECISION,"
     " stop INTEGER)",
-    "CREATE TABLE notes (key TEXT PRIMARY KEY, run TEXT, note TEXT)",
+    "CREATE TABLE notes (key TEXT PRIMARY KEY, run TEXT, note TEXT, updated DOUBLE PRECISION)",
     "CREATE INDEX runs_by_session ON runs (session)",
+    "CREATE INDEX runs_running ON runs (crew) WHERE status = 'running'",
     "CREATE INDEX turns_by_run ON turns (run)",
     "CREATE INDEX uses_by_piece ON uses (piece)",
     "CREATE INDEX notes_by_run ON notes (run)",

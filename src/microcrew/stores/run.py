@@ -69,6 +69,7 @@ class StoredRun:
                 "crew": crew,
                 "session": session,
                 "status": "running",
+                "updated": time.time(),
                 "usage": dump_usage(self._usage),
                 "attempt": self._attempt + 1,
                 "events": 0,
@@ -87,7 +88,11 @@ class StoredRun:
     def end(self, event: RunFinished) -> None:
         """The claim is kept, so that a call which ends late can still be written."""
         with self._lock:
-            self._write({}, [*self._waiting, event], {"status": event.status, "ending": self._pack(event)})
+            self._write(
+                {},
+                [*self._waiting, event],
+                {"status": event.status, "updated": time.time(), "ending": self._pack(event)},
+            )
 
     def add_event(self, event: Event) -> None:
         self._waiting.append(event)
@@ -140,8 +145,8 @@ class StoredRun:
     def _update(self, sql: Transaction, columns: dict[str, Any]) -> None:
         """Every write begins here, so a driver that was taken for dead and replaced can write nothing more."""
         changes = ", ".join(f"{column} = ?" for column in columns)
-        statement = f"UPDATE runs SET {changes}, updated = ? WHERE id = ? AND ticket = ?"
-        if not sql.change(statement, *columns.values(), time.time(), self.run_id, self._ticket):
+        statement = f"UPDATE runs SET {changes} WHERE id = ? AND ticket = ?"
+        if not sql.change(statement, *columns.values(), self.run_id, self._ticket):
             raise AlreadyRunning(f"Another process has taken over the run {self.run_id!r}. Follow it there.")
 
     def _pack(self, event: Event) -> str:

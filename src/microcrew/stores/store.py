@@ -124,8 +124,16 @@ class Store:
         return self._database.transact(work, writes=False)
 
     def state(self, run_id: str) -> RunState | None:
+        return self._latest_state("id = ?", run_id)
+
+    def latest(self, crew: str, session: str) -> RunState | None:
+        """The state of the session's run that last began or ended."""
+        return self._latest_state("crew = ? AND session = ?", crew, session)
+
+    def _latest_state(self, where: str, *values: str) -> RunState | None:
         def work(sql: Transaction) -> RunState | None:
-            rows = sql.execute(f"SELECT attempt, opening, ending, {_INFO} FROM {_RUNS} WHERE id = ?", run_id)
+            columns = f"attempt, opening, ending, {_INFO}"
+            rows = sql.execute(f"SELECT {columns} FROM {_RUNS} WHERE {where} ORDER BY updated DESC LIMIT 1", *values)
             if not rows:
                 return None
             attempt, opening, ending, *info = rows[0]
@@ -160,7 +168,7 @@ class Store:
             run.delete()
 
     def delete_older_than(self, age: timedelta) -> list[str]:
-        """Remove the runs that nothing has happened to for so long, but none that is running. Returns their ids."""
+        """Remove the runs that last began or ended so long ago, but none that is running. Returns their ids."""
         cutoff = time.time() - age.total_seconds()
         deleted = []
         for (run_id,) in self._read("SELECT id FROM runs WHERE updated < ? ORDER BY updated", cutoff):
@@ -168,6 +176,8 @@ class Store:
                 if self._read("SELECT 1 FROM runs WHERE id = ? AND updated < ?", run_id, cutoff):  # not resumed since
                     run.delete()
                     deleted.append(run_id)
+        never_begun = "DELETE FROM notes WHERE updated < ? AND NOT EXISTS (SELECT 1 FROM runs WHERE id = notes.run)"
+        self._database.transact(lambda sql: sql.execute(never_begun, cutoff))
         return deleted
 
     def turns(self, crew: str, session: str) -> list[tuple[str, str]]:
@@ -198,10 +208,20 @@ class Store:
     def keep_note(self, key: str, run_id: str, note: Any) -> None:
         """For the service: a small JSON value that lasts as long as a run."""
         statement = (
-            "INSERT INTO notes VALUES (?, ?, ?)"
-            " ON CONFLICT (key) DO UPDATE SET run = excluded.run, note = excluded.note"
+            "INSERT INTO notes VALUES (?, ?, ?, ?)"
+            " ON CONFLICT (key) DO UPDATE SET run = excluded.run, note = excluded.note, updated = excluded.updated"
         )
-        self._database.transact(lambda sql: sql.execute(statement, key, run_id, json.dumps(note)))
+        self._database.transact(lambda sql: sql.execute(statement, key, run_id, json.dumps(note), time.time()))
+
+    def orphans(self, crew: str, since: float) -> list[str]:
+        """For the service: the runs that it began after that time, and so has notes on, whose process has died."""
+
+        def work(sql: Transaction) -> list[str]:
+            where = "crew = ? AND status = 'running' AND updated > ? AND id IN (SELECT run FROM notes)"
+            runs = [_info(sql, row) for row in sql.execute(f"SELECT {_INFO} FROM {_RUNS} WHERE {where}", crew, since)]
+            return [run.run_id for run in runs if run.status == "interrupted"]
+
+        return self._database.transact(work, writes=False)
 
     def _read(self, statement: str, *values: Any) -> list[Any]:
         return self._database.transact(lambda sql: sql.execute(statement, *values), writes=False)
