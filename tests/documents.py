@@ -1,7 +1,8 @@
-"""Real PDFs for tests."""
+"""Real PDFs and Word files for tests."""
 
 import io
 
+import docx
 from PIL import Image
 from reportlab.lib.utils import ImageReader
 from reportlab.pdfgen.canvas import Canvas
@@ -20,4 +21,18 @@ def pdf(*pages, password=None):
             canvas.drawText(text)
         canvas.showPage()
     canvas.save()
+    return data.getvalue()
+
+
+def word(*paragraphs, table=()):
+    """A .docx file with these paragraphs, a picture, and then a table of these rows."""
+    document, picture, data = docx.Document(), io.BytesIO(), io.BytesIO()
+    for paragraph in paragraphs:
+        document.add_paragraph(paragraph)
+    Image.new("RGB", (8, 8)).save(picture, "PNG")
+    document.add_picture(picture)
+    for row in table:
+        for cell, text in zip(document.add_table(1, len(row)).rows[0].cells, row, strict=True):
+            cell.text = text
+    document.save(data)
     return data.getvalue()

@@ -129,9 +129,9 @@ def test_a_locked_pdf_is_named(root):
 
 
 def test_naming_the_toolkits_imports_no_extra():
-    code = "import sys; from microcrew.toolkits import MCP, Data, Email, Memory, Web; print(*sys.modules)"
+    code = "import sys; from microcrew.toolkits import *; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"mcp", "ddgs", "trafilatura", "onnxruntime", "apsw", "aiohttp"} & set(loaded)
+    assert not {"mcp", "ddgs", "trafilatura", "onnxruntime", "apsw", "numpy", "pypdfium2", "aiohttp"} & set(loaded)
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])

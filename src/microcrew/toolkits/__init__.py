@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from microcrew.toolkits.ask import ask_user
     from microcrew.toolkits.data import Data
+    from microcrew.toolkits.documents import Documents
     from microcrew.toolkits.email import Email
     from microcrew.toolkits.files import Files
     from microcrew.toolkits.mcp import MCP
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from microcrew.toolkits.tasks import Tasks
     from microcrew.toolkits.web import Web
 
-__all__ = ["MCP", "Data", "Email", "Files", "Memory", "Tasks", "Web", "ask_user"]
+__all__ = ["MCP", "Data", "Documents", "Email", "Files", "Memory", "Tasks", "Web", "ask_user"]
 
 
 def __getattr__(name: str) -> Any:

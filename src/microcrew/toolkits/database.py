@@ -1,4 +1,4 @@
-"""The SQLite file behind `Tasks` and `Memory`, in which each has a table with a version of its own."""
+"""The SQLite file behind `Tasks`, `Memory` and `Documents`, in which each has tables with a version of their own."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from pathlib import Path
 from microcrew.records.errors import StoreError
 
 
-class Table:
-    """A table that is made at its first use."""
+class Database:
+    """One toolkit's part of a file. The statements of its `schema` run at the first use."""
 
-    def __init__(self, path: str | Path, name: str, version: int, columns: str) -> None:
-        self.path, self.name, self.version, self.columns = Path(path).expanduser().absolute(), name, version, columns
+    def __init__(self, path: str | Path, name: str, version: int, schema: list[str]) -> None:
+        self.path, self.name, self.version, self.schema = Path(path).expanduser().absolute(), name, version, schema
 
     @contextmanager
     def open(self) -> Iterator[sqlite3.Connection]:
@@ -26,7 +26,8 @@ class Table:
                 db.execute("CREATE TABLE IF NOT EXISTS toolkit_formats (name TEXT PRIMARY KEY, version INTEGER)")
                 found = db.execute("SELECT version FROM toolkit_formats WHERE name = ?", (self.name,)).fetchone()
                 if not found:
-                    db.execute(f"CREATE TABLE {self.name} (id INTEGER PRIMARY KEY AUTOINCREMENT, {self.columns})")
+                    for statement in self.schema:
+                        db.execute(statement)
                     db.execute("INSERT INTO toolkit_formats VALUES (?, ?)", (self.name, self.version))
                 elif found[0] > self.version:
                     raise StoreError(

@@ -7,9 +7,12 @@ from datetime import date, datetime, timedelta
 from pathlib import Path
 
 from microcrew.records.errors import ToolError
-from microcrew.toolkits.database import Table
+from microcrew.toolkits.database import Database
 from microcrew.tools.tool import tool
 
+SCHEMA = """CREATE TABLE tasks (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, title TEXT NOT NULL, due TEXT NOT NULL, done INTEGER NOT NULL DEFAULT 0
+)"""
 WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 
 
@@ -17,7 +20,7 @@ class Tasks:
     """A to-do list in the SQLite file at `path`."""
 
     def __init__(self, path: str | Path) -> None:
-        self._table = Table(path, "tasks", 1, "title TEXT NOT NULL, due TEXT NOT NULL, done INTEGER NOT NULL DEFAULT 0")
+        self._database = Database(path, "tasks", 1, [SCHEMA])
         self.tools = [self.add_task, self.list_tasks, self.complete_task]
 
     @tool
@@ -31,7 +34,7 @@ class Tasks:
         if not title:
             raise ToolError("The title is empty. Say what is to be done.")
         task = (title, _read_due(due) if due.strip() else "")
-        with self._table.open() as db:
+        with self._database.open() as db:
             # Small models repeat their calls.
             same = db.execute("SELECT id FROM tasks WHERE title = ? AND due = ? AND NOT done", task).fetchone()
             number = same[0] if same else db.execute("INSERT INTO tasks (title, due) VALUES (?, ?)", task).lastrowid
@@ -40,7 +43,7 @@ class Tasks:
     @tool
     def list_tasks(self, include_done: bool = False) -> str:
         """List the tasks on the to-do list."""
-        with self._table.open() as db:
+        with self._database.open() as db:
             rows = db.execute("SELECT * FROM tasks WHERE done <= ? ORDER BY done, due = '', due, id", (include_done,))
             return "\n".join(_line(*row) for row in rows) or "There are no open tasks."
 
@@ -52,7 +55,7 @@ class Tasks:
             task: Its number or its title.
         """
         wanted = task.strip().removeprefix("#").casefold()
-        with self._table.open() as db:
+        with self._database.open() as db:
             rows = db.execute("SELECT id, title, due FROM tasks WHERE NOT done").fetchall()
             found = [row for row in rows if wanted in (str(row[0]), row[1].casefold())]
             if not found and wanted and not wanted.isdigit():

@@ -1,0 +1,9 @@
+"""Search in a folder of documents.
+
+A search starts in toolkit.py. listing.py sees which files have changed, reading.py cuts those into passages,
+index.py stores them, and ranking.py picks the best, by meaning and by the words that words.py finds.
+"""
+
+from microcrew.toolkits.documents.toolkit import Documents
+
+__all__ = ["Documents"]
