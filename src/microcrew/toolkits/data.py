@@ -95,9 +95,9 @@ class Data:
 def _summariser(folder: Folder, size: int) -> Crew:
     """A crew, not a function, so that it has the caller's model, budget and journal."""
 
+    # A step's code is part of its key, so any edit to this one makes stored runs read their file again.
     def split(*, message: str) -> list[str]:
-        text = folder.read(message.strip()).strip()
-        if not text:
+        if not (text := folder.read(message.strip()).strip()):
             raise ToolError(f"{message!r} is empty.")
         most = f".{{{size // 2},{size - 1}}}"  # a piece ends at a line's end if it can, and else between words
         pieces = re.findall(rf"(?s).{{1,{size}}}\Z|{most}\n|{most}\s|.{{{size}}}", text)
