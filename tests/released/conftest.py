@@ -17,6 +17,8 @@ def left_behind(release, tmp_path, monkeypatch, model_server):
     monkeypatch.chdir(folder)
     for name, value in runs.stand_in_settings(model_server).items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setenv("MICROCREW_CACHE", str(tmp_path))
+    (tmp_path / runs.CONVERTED_MODEL).touch()  # a call to the embedded model fails at once, and fetches nothing
     runs.restore(folder / "runs.sql.gz", "runs.db")
     runs.restore(folder / "toolkits.sql.gz", "kept.db")
     return folder

@@ -349,6 +349,22 @@ def providers():
     return crew
 
 
+@program()
+def embedded():
+    """The real embedded model made this run's calls."""
+    with Crew("embedded", llm="local") as crew:
+        Agent("Reader", "You explain words.", "Look up the word tide.", tools=look, max_rounds=1)
+    return crew
+
+
+@program("Is it in stock?")
+def remote():
+    """The stand-in plays the other service, which asks a question before it answers."""
+    with Crew("remote", llm=model(), on_question=lambda question: done.append("asked") or "Oslo") as crew:
+        Agent("Clerk", "", "Pass it on.") >> Remote("Library", os.environ["STAND_IN"])
+    return crew
+
+
 SQUARE = 'def square(n: int) -> int:\n    """Square a number."""\n    return n * n\n'
 
 

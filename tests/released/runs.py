@@ -11,6 +11,7 @@ from microcrew import Store
 from tests.released import programs
 
 HERE = Path(__file__).parent
+CONVERTED_MODEL = "HuggingFaceTB--SmolLM2-1.7B-Instruct.v1.gguf"
 RELEASES = sorted(file.parent.name for file in HERE.glob("*/runs.json.gz"))
 
 

@@ -9,6 +9,7 @@ from microcrew import Crew
 from microcrew.meta import Toolbox
 from microcrew.testing import ScriptedLLM, call
 from microcrew.toolkits import Memory, Tasks
+from tests.released.runs import CONVERTED_MODEL
 
 pytestmark = pytest.mark.usefixtures("left_behind")
 
@@ -48,12 +49,9 @@ def test_a_saved_plan_runs_with_its_tools_and_their_approvals():
 
 def test_a_converted_model_is_found_and_not_fetched_again(tmp_path, monkeypatch):
     """An empty file stands for the model's gigabytes, so the error shows which file was taken."""
-    name = "HuggingFaceTB--SmolLM2-1.7B-Instruct.v1.gguf"
-    (tmp_path / name).touch()
-    monkeypatch.setenv("MICROCREW_CACHE", str(tmp_path))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
     code = "from microcrew import Agent; Agent('A', '', 'Go.', llm='local:HuggingFaceTB/SmolLM2-1.7B-Instruct').run()"
     ran = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
-    assert f"can't load {tmp_path / name}" in ran.stderr
+    assert f"can't load {tmp_path / CONVERTED_MODEL}" in ran.stderr

@@ -5,9 +5,11 @@ import sys
 from collections import Counter
 
 import pytest
+from fastapi.testclient import TestClient
 
 from microcrew import Store
 from microcrew.cli import main
+from microcrew.serve import create_app
 from tests.released import programs, runs
 
 pytestmark = pytest.mark.usefixtures("left_behind")
@@ -76,10 +78,23 @@ def test_a_stored_conversation_goes_on_with_its_turns(release):
     assert runs.next_turn() == NOTED[release]["next turn"]
 
 
-def test_a_stored_run_can_be_deleted(release):
+def test_served_conversations_that_wait_for_an_approval_go_on_when_it_comes(release):
+    programs.done.clear()
+    with TestClient(create_app(programs.build("approval", "runs.db"))) as http:
+        by_session = http.post("/agent", json={"session_id": "bob", "query": "yes"}).json()
+        messages = [*NOTED[release]["chat"], {"role": "user", "content": "yes"}]
+        by_history = http.post("/v1/chat/completions", json={"messages": messages}).json()
+
+    output = NOTED[release]["runs"]["approval"]["going on"]["output"]
+    assert repr(by_session["response"]) == repr(by_history["choices"][0]["message"]["content"]) == output
+    assert programs.done == ["send Hello", "Sender"] * 2
+
+
+def test_a_stored_run_can_be_deleted():
     with Store("runs.db") as store:
+        before = {run.run_id for run in store.runs()}
         store.delete("chat")
-        assert {run.run_id for run in store.runs()} == {*NOTED[release]["runs"], "second turn"} - {"chat"}
+        assert before - {run.run_id for run in store.runs()} == {"chat"}
     assert ["user", "My name is Ada."] not in runs.next_turn()
 
 

@@ -13,12 +13,14 @@ import tempfile
 from contextlib import chdir, closing, suppress
 from pathlib import Path
 
+from fastapi.testclient import TestClient
 from temporalio.client import Client
 
 import microcrew
 from microcrew import RunError
+from microcrew.serve import create_app
 from microcrew.toolkits import Memory, Tasks
-from tests.model_server import ModelServer
+from tests.model_server import ModelServer, Raw
 from tests.released import programs, runs, surface
 from tests.released.begin import ON_TEMPORAL
 from tests.temporal.cluster import dev_server
@@ -39,6 +41,25 @@ def dump(database, file):
         pack(file, "\n".join([*marks, *db.iterdump(), ""]))
 
 
+def as_a_served_crew(request):
+    """The stand-in's reply to a `Remote`. A model gets the usual one."""
+    if request.path != "/runs":
+        return None
+    if "answers" in request:
+        return Raw(200, {"run_id": "far", "status": "done", "output": {"in stock": 3}, "questions": []})
+    question = {"id": "q1", "text": "Which branch?", "node": "Far", "approval": False}
+    return Raw(200, {"run_id": "far", "status": "paused", "output": None, "questions": [question]})
+
+
+def leave_served_conversations_waiting():
+    """One is known by its session. The other is known by the history that a front end holds, which is returned."""
+    messages = [{"role": "user", "content": "Write to Ann."}]
+    with TestClient(create_app(programs.build("approval", "runs.db"))) as http:
+        http.post("/agent", json={"session_id": "bob", "query": "Write to Ann."}).raise_for_status()
+        reply = http.post("/v1/chat/completions", json={"messages": messages}).json()
+    return [*messages, reply["choices"][0]["message"]]
+
+
 def write_store(folder):
     Path("crew.yaml").write_text(programs.CREW_YAML, encoding="utf-8")
     shutil.copy("crew.yaml", folder)
@@ -49,11 +70,12 @@ def write_store(folder):
             programs.build(name, "runs.db").run(programs.PROGRAMS[name].inputs, run_id=name, **session)
     programs.build("chat", "runs.db").run("What is my name?", session="ada", run_id="second turn")
     programs.trouble.clear()
+    chat_history = leave_served_conversations_waiting()
     dump("runs.db", folder / "runs.sql.gz")
     shutil.copytree("written", folder / "written")
 
     stored = {name: {"stored": runs.contents(name), "going on": runs.go_on_in_store(name)} for name in STORED}
-    noted = {"python": sys.version_info[:2], "next turn": runs.next_turn(), "runs": stored}
+    noted = {"python": sys.version_info[:2], "runs": stored, "next turn": runs.next_turn(), "chat": chat_history}
     pack(folder / "runs.json.gz", json.dumps(noted, indent=1))
 
 
@@ -101,7 +123,7 @@ def main(release):
     folder = runs.HERE / release
     folder.mkdir()  # what a release has written is never written again
     print(f"Writing {folder} with {Path(microcrew.__file__).parent}")
-    with ModelServer() as server, tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+    with ModelServer(as_a_served_crew) as server, tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         os.environ.update(runs.stand_in_settings(server))
         for write in (write_store, write_toolkit_files, write_plan, write_surface, write_histories):
             write(folder)

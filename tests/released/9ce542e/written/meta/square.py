@@ -3,5 +3,4 @@ def square(n: int) -> int:
     """Square a number."""
     return n * n
 
-
 square(3)
