@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 from microcrew import events
 from microcrew.agent import Agent, ReactAgent
 from microcrew.crew import Crew
-from microcrew.engine.flow import Loop, Map
-from microcrew.engine.step import step
-from microcrew.engine.wiring import When
+from microcrew.graph.edges import When
 from microcrew.models.llm import LLM
+from microcrew.nodes.human import Human
+from microcrew.nodes.loop import Loop
+from microcrew.nodes.map import Map
+from microcrew.nodes.step import step
 from microcrew.records.attachment import Attachment
 from microcrew.records.calls import Budget, Question
 from microcrew.records.errors import (
@@ -25,6 +27,7 @@ from microcrew.records.errors import (
 )
 from microcrew.records.usage import Usage
 from microcrew.result import Result
+from microcrew.tools.inputs import Input
 from microcrew.tools.tool import Tool, tool
 
 if TYPE_CHECKING:
@@ -40,6 +43,8 @@ __all__ = [
     "ConfigError",
     "Crew",
     "GraphError",
+    "Human",
+    "Input",
     "Loop",
     "Map",
     "MicrocrewError",

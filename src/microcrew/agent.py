@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any, Generic
 
-from microcrew.engine import prompts
-from microcrew.engine.node import Node
-from microcrew.engine.plan import plan_alone
-from microcrew.engine.react import react
+from microcrew.engine import placeholders, prompts
+from microcrew.engine.calls import RunFunction
+from microcrew.engine.check import as_function
+from microcrew.engine.function import Function
+from microcrew.engine.react import Rejected, react
 from microcrew.engine.scope import Scope, Section, Upstream
-from microcrew.engine.toolset import by_name, listed
+from microcrew.graph.node import Node
+from microcrew.graph.plan import plan_alone
 from microcrew.models.llm import LLMLike
-from microcrew.records.codec import clip, valid_unicode
+from microcrew.records.attachment import Attachment
+from microcrew.records.codec import clip
 from microcrew.records.errors import GraphError, NodeError
-from microcrew.records.messages import Message
+from microcrew.records.messages import Message, Task
+from microcrew.records.showing import valid_unicode
 from microcrew.result import Result
 from microcrew.runner import Inputs, Run, Sessions
+from microcrew.runtime.trace import OutputT
 from microcrew.tools.tool import Tool
+from microcrew.tools.toolset import by_name, listed
 
 if TYPE_CHECKING:
     from microcrew.engine.typed import Typed
@@ -46,19 +53,23 @@ class ReactAgent:
         return str(await self._agent(user_msg, max_rounds).arun(verbose=verbose))
 
     def _agent(self, task: str, max_rounds: int) -> Agent:
-        arguments = ("ReactAgent", self.system_prompt, task, "", self.tools, self.model)
-        return contextvars.Context().run(Agent, *arguments, max_rounds=max_rounds)  # so that it joins no crew
+        def make() -> Agent:
+            return Agent("ReactAgent", self.system_prompt, task, "", self.tools, self.model, max_rounds=max_rounds)
+
+        return contextvars.Context().run(make)  # so that it joins no crew
 
 
-class Agent(Node):
+class Agent(Node, Generic[OutputT]):
     """Works on its task with what its dependencies gave it, and hands its output to its dependents.
 
     `{name}` in its texts is replaced by that input of the run. `output` is any type that pydantic validates.
-    `max_rounds` limits its rounds of tool calls, and `timeout` its whole task, in seconds.
+    `max_rounds` limits its rounds of tool calls, and `timeout` its whole task, in seconds. `check` is a function
+    of the output that can send it back. `sees` names the dependencies whose outputs it is shown, if not all.
     """
 
     kind = "agent"
-    _uses_model = True
+    uses_model = True
+    shows_form = True  # whether the prompt describes a typed output
 
     def __init__(
         self,
@@ -69,13 +80,16 @@ class Agent(Node):
         tools: Any = None,
         llm: LLMLike = None,
         *,
-        output: Any = None,
+        output: type[OutputT] | object = None,
         max_rounds: int = 10,
         timeout: float | None = None,
+        check: Callable[[Any], Any] | None = None,
+        sees: Collection[str] | None = None,
     ) -> None:
         self.react_agent = ReactAgent(tools, llm, backstory)
         self.task_description, self.task_expected_output = task_description, task_expected_output
         self.output, self.max_rounds, self.timeout = output, max_rounds, timeout
+        self.check, self.sees = check, sees
         self._notes: tuple[Section, ...] = ()  # from receive_context
         self._handed: tuple[Section, ...] = ()  # by dependencies, for a run by hand
         self._sessions = Sessions()
@@ -120,11 +134,13 @@ class Agent(Node):
     @property
     def context(self) -> str:
         """What it was given by `receive_context`, and what its dependencies last handed over."""
-        return prompts.context(self._notes + self._handed)
+        return prompts.context(prompts.as_shown(self._notes + self._handed, []))
 
     @context.setter
     def context(self, text: str) -> None:
-        self._notes, self._handed = (("", text),) if text else (), ()
+        self._notes, self._handed = (), ()
+        if text:
+            self.receive_context(text)
 
     def receive_context(self, text: str) -> None:
         """Give it something to know in every run."""
@@ -132,87 +148,140 @@ class Agent(Node):
 
     def create_prompt(self) -> str:
         """The message that a run by hand sends, after the backstory."""
-        return self._prompt({}, self._handed)
+        return prompts.paragraphs(self.context, self._task({}, []))
 
-    def run(self, inputs: Inputs = None, *, session: str | None = None, verbose: bool = True) -> Any:
+    def run(self, inputs: Inputs = None, *, session: str | None = None, verbose: bool = True) -> OutputT:
         """Run this agent alone, on its `context`. Returns its output, and hands that to each dependent."""
         return self._hand_on(self._alone(inputs, session, verbose).run())
 
-    async def arun(self, inputs: Inputs = None, *, session: str | None = None, verbose: bool = True) -> Any:
+    async def arun(self, inputs: Inputs = None, *, session: str | None = None, verbose: bool = True) -> OutputT:
         return self._hand_on(await self._alone(inputs, session, verbose).arun())
 
     def _alone(self, inputs: Inputs, session: str | None, verbose: bool) -> Run:
         """The crew around it, if there is one, lends its model and its person, and its store for a session."""
-        groups = [self._group] if self._group else []
-        while groups and (outer := groups[-1]._group) and outer not in groups:
-            groups.append(outer)
 
-        def lent(name: str) -> Any:
-            return next((value for group in groups if (value := getattr(group, name, None)) is not None), None)
+        def lent(setting: str) -> Any:
+            values = (getattr(group, setting, None) for group in self._groups_around())
+            return next((value for value in values if value is not None), None)
 
-        run = Run(plan_alone(self, lent("llm")), inputs, session=session, sessions=self._sessions, verbose=verbose)
-        run.on_question, run.store = lent("on_question"), None if session is None else lent("store")
-        run.handed = self._handed
-        return run
-
-    def _hand_on(self, result: Result) -> Any:
-        for target in self.dependents:
-            if isinstance(target, Agent):
-                order = [source.name for source in target.dependencies]
-                handed = dict(target._handed) | {self.name: result.output}
-                ranked = sorted(handed, key=lambda name: order.index(name) if name in order else -1)
-                target._handed = tuple((name, handed[name]) for name in ranked)
-        return result.output
-
-    def _prompt(self, inputs: Mapping[str, Any], sections: tuple[Section, ...]) -> str:
-        task, expected = prompts.fill(self.task_description, inputs), prompts.fill(self.task_expected_output, inputs)
-        shown = self._notes + sections
-        return prompts.task(
-            task, expected, prompts.context(shown) if shown else "", self._typed.form if self._typed else ""
+        return Run(
+            plan_alone(self, lent("llm")),
+            self.name,
+            inputs,
+            session=session,
+            store=None if session is None else lent("store"),
+            sessions=self._sessions,
+            handed=self._handed,
+            verbose=verbose,
+            on_question=lent("on_question"),
         )
 
-    def _mentions(self) -> list[str]:
-        return prompts.placeholders(f"{self.backstory}\n{self.task_description}\n{self.task_expected_output}")
+    def _hand_on(self, result: Result) -> OutputT:
+        output: OutputT = result.output
+        for target in self.dependents:
+            if isinstance(target, Agent) and (target.sees is None or self.name in target.sees):
+                order = [source.name for source in target.dependencies]
+                handed = dict(target._handed) | {self.name: output}
+                ranked = sorted(handed, key=lambda name: order.index(name) if name in order else -1)
+                target._handed = tuple((name, handed[name]) for name in ranked)
+        return output
 
     # As a node.
 
-    def _answer(self, message: str) -> Any:
-        return self._alone(message, None, False).run().output
+    async def execute(self, scope: Scope, upstream: Upstream) -> Any:
+        inputs = scope.environment.inputs
+        attachments: list[Attachment] = []
+        backstory = valid_unicode(placeholders.fill(self.backstory, inputs, attachments))
+        shown = prompts.as_shown(self._notes + self._sections(scope, upstream), attachments)
+        text = valid_unicode(self._task(inputs, attachments))
 
-    def _toolset(self) -> dict[str, Tool]:
-        return by_name(self.tools)
+        messages = [Message("system", backstory)] if backstory else []
+        messages += scope.environment.turns
+        task = Task(len(messages), shown, text)
+        # The task comes after the context, where a small model has not yet lost sight of it.
+        prompt = prompts.paragraphs(valid_unicode(prompts.context(shown)), text)
+        messages.append(Message("user", prompt, attachments=tuple(attachments)))
 
-    def _purpose(self) -> str:
-        return clip(f"{self.backstory} {self.task_description}".strip(), 500)
+        accept = functools.partial(self._accept, scope, task)
+        work = react(scope, messages, self.max_rounds, accept, self._typed.schema if self._typed else None, task)
+        return await (work if self.timeout is None else self._in_time(work))
 
-    def _check(self, inputs: Collection[str], incoming: int) -> None:
+    def _sections(self, scope: Scope, upstream: Upstream) -> tuple[Section, ...]:
+        """What it is shown besides its own texts."""
+        environment = scope.environment
+        if self.sees is not None:
+            sources = [source.name for source, _ in scope.plan.after]
+            upstream = [output for name, output in zip(sources, upstream, strict=False) if name in self.sees]
+        handed = prompts.handed_on(upstream)
+        # Oldest first: a loop's upstream, its earlier rounds, then this round.
+        sections = environment.earlier + handed if scope.plan.after else handed + environment.earlier
+        if not environment.mapped:
+            environment.received[self] = sections
+        return prompts.unmentioned(scope, [placeholders.input_of(name) for name in self.placeholders()]) + sections
+
+    def _task(self, inputs: Mapping[str, Any], attachments: list[Attachment]) -> str:
+        description = placeholders.fill(self.task_description, inputs, attachments)
+        expected = placeholders.fill(self.task_expected_output, inputs, attachments)
+        form = self._typed.form if self._typed and self.shows_form else ""
+        return prompts.paragraphs(description, f"Expected output: {expected}" if expected else "", form)
+
+    async def _accept(self, scope: Scope, task: Task, answer: str) -> Any:
+        output: Any = prompts.without_copied_tag(answer, task.context, self.backstory + task.text)
+        if self._typed:
+            try:
+                output = await self._typed.read(scope, output)
+            except ValueError as error:
+                raise Rejected(str(error), malformed=True) from None
+        if check := self.function():
+            objection = await scope.perform(RunFunction(scope.path, (output,), {}, check))
+            if objection:
+                raise Rejected(objection)
+        return output
+
+    async def _in_time(self, work: Any) -> Any:
+        try:
+            async with asyncio.timeout(self.timeout) as limit:
+                return await work
+        except TimeoutError:
+            if limit.expired():
+                raise NodeError(f"it did not finish within its timeout of {self.timeout:g} s. Raise that.") from None
+            raise
+
+    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int) -> None:
         for text in ("backstory", "task_description", "task_expected_output"):
             if not isinstance(getattr(self, text), str):
                 raise GraphError(f"{self.name!r} has {text}={getattr(self, text)!r}. Give it text.")
         if not (isinstance(self.max_rounds, int) and self.max_rounds >= 1):
             raise GraphError(f"{self.name!r} has max_rounds={self.max_rounds!r}. Give a whole number from 1 up.")
+        if self.check is not None and not callable(self.check):
+            raise GraphError(f"{self.name!r} has check={self.check!r}. Give a function of its output.")
+        if self.sees is not None and not set(self.sees) <= {source.name for source in self.dependencies}:
+            raise GraphError(f"{self.name!r} has sees={self.sees!r}. Give a list of the names of its dependencies.")
+        placeholders.validate(self.name, self.placeholders(), inputs)
+        for tool in self.toolset().values():
+            for name, required in tool.run_inputs.items():
+                if required and name not in inputs:
+                    raise GraphError(
+                        f"{self.name!r} has the tool {tool.name!r}, which needs the input {name!r}. Pass it."
+                    )
 
-    async def _execute(self, scope: Scope, upstream: Upstream) -> Any:
-        setting = scope.setting
-        sections = tuple(section for output in upstream if output for section in output.sections)
-        # Oldest first: a loop's upstream, its earlier rounds, then this round.
-        sections = setting.earlier + sections if scope.plan.after else sections + setting.earlier
-        if not setting.mapped:
-            setting.received[self] = sections
-        if setting.mapped and not scope.plan.after and "item" not in self._mentions():
-            sections = (("item", setting.inputs["item"]), *sections)
-        if "message" in setting.inputs and "message" not in self._mentions():
-            sections = (("user", setting.inputs["message"]), *sections)
+    def placeholders(self) -> list[str]:
+        return placeholders.find(f"{self.backstory}\n{self.task_description}\n{self.task_expected_output}")
 
-        backstory = valid_unicode(prompts.fill(self.backstory, setting.inputs))
-        messages = [Message("system", backstory)] if backstory else []
-        messages += [*setting.turns, Message("user", valid_unicode(self._prompt(setting.inputs, sections)))]
-        if self.timeout is None:
-            return await react(scope, messages, self.max_rounds, self._typed)
-        try:
-            async with asyncio.timeout(self.timeout) as limit:
-                return await react(scope, messages, self.max_rounds, self._typed)
-        except TimeoutError:
-            if limit.expired():
-                raise NodeError(f"it did not finish within its timeout of {self.timeout:g} s. Raise that.") from None
-            raise
+    def toolset(self) -> dict[str, Tool]:
+        return by_name(self.tools)
+
+    def function(self) -> Function | None:
+        return None if self.check is None else as_function(self.check)
+
+    def definition(self) -> dict[str, Any]:
+        texts = ("backstory", "task_description", "task_expected_output")
+        settings = {name: getattr(self, name) for name in (*texts, "max_rounds", "timeout", "check")}
+        settings["sees"] = None if self.sees is None else sorted(self.sees)
+        return settings | {"notes": self._notes, "schema": self._typed.schema if self._typed else None}
+
+    def tool_description(self) -> str:
+        return clip(f"{self.backstory} {self.task_description}".strip(), 500)
+
+    def _answer(self, message: str) -> Any:
+        return self._alone(message, None, False).run().output

@@ -11,6 +11,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Coroutine, Generator
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -62,12 +63,12 @@ def relay(work: Callable[[Post], Coroutine[Any, Any, T]], leftover: Post = lambd
         ended.set()
         mail.put(ended)
 
-    def start() -> None:
+    def begin() -> None:
         tasks.append(loop.create_task(work(mail.put)))
         tasks[0].add_done_callback(end)
 
     try:
-        loop.call_soon_threadsafe(start)
+        loop.call_soon_threadsafe(begin)
         while True:
             with suppress(queue.Empty):
                 # A wait without end is deaf to Ctrl-C on Windows, and to a notebook's interrupt.
@@ -99,29 +100,71 @@ def spawn(work: Coroutine[Any, Any, Any]) -> None:
 async def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Await a function of either kind. A blocking one gets a thread, which can't hold up others or the exit."""
     if inspect.iscoroutinefunction(fn):
-        with _contained():
+        with contained():
             return await fn(*args, **kwargs)
-    return await on_thread(_on_spare_thread, lambda: fn(*args, **kwargs))
+    return await awaited(await result_of(start(lambda: fn(*args, **kwargs))))
 
 
-async def on_thread(send: Callable[[Job], None], fn: Callable[[], Any]) -> Any:
-    """The value of `fn()`, run in this context by whichever thread `send` gives the job to."""
-    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
-    future = loop.create_future()
+async def awaited(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+def start(fn: Callable[[], T], send: Callable[[Job], None] | None = None) -> Future[T]:
+    """Run `fn()` in this context, on a thread of its own or on whichever `send` gives the job to."""
+    future: Future[T] = Future()
+    context = contextvars.copy_context()
 
     def job() -> None:
-        settle: Callable[[Any], None] = future.set_result
-        try:
-            with _contained():
-                outcome = None if future.cancelled() else context.run(fn)
-        except Exception as error:
-            settle, outcome = future.set_exception, error
-        with suppress(RuntimeError):  # the loop has closed since
-            loop.call_soon_threadsafe(lambda: None if future.done() else settle(outcome))
+        if not future.set_running_or_notify_cancel():
+            return
+        with suppress(InvalidStateError):  # `settle_after` came first
+            try:
+                with contained():
+                    value = context.run(fn)
+            except Exception as error:
+                future.set_exception(error)
+            else:
+                future.set_result(value)
 
-    send(job)
-    value = await future
-    return await value if inspect.isawaitable(value) else value
+    (send or _on_spare_thread)(job)
+    return future
+
+
+async def wait_for(future: Future[Any]) -> None:
+    """Wait for a thread's work. Being cancelled ends the waiting, and leaves the work alone."""
+    loop = asyncio.get_running_loop()
+    done = loop.create_future()
+
+    def wake(_: object) -> None:
+        with suppress(RuntimeError):  # the loop has closed since
+            loop.call_soon_threadsafe(lambda: None if done.done() else done.set_result(None))
+
+    future.add_done_callback(wake)
+    await done
+
+
+async def result_of(future: Future[T]) -> T:
+    await wait_for(future)
+    return future.result()
+
+
+async def despite_cancel(future: Future[T]) -> T:
+    """The same, for work that must be seen out. The caller passes on any cancel afterwards."""
+    while not future.done():
+        with suppress(asyncio.CancelledError):
+            await wait_for(future)
+    return future.result()
+
+
+def settle_after(future: Future[T], seconds: float | None, value: T) -> None:
+    """Give a future this value, unless its thread gives it one in time."""
+
+    def settle() -> None:
+        if not concurrent.futures.wait([future], seconds).done:
+            with suppress(InvalidStateError):
+                future.set_result(value)
+
+    _on_spare_thread(settle)
 
 
 def _on_spare_thread(job: Job) -> None:
@@ -141,7 +184,7 @@ def _work(inbox: queue.SimpleQueue[Job]) -> None:
         inbox.get()()
 
 
-class _contained:
+class contained:
     """Makes an ordinary error of one that would stop the event loop, or pass for a cancelled run."""
 
     def __enter__(self) -> None:

@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import os
+import pkgutil
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, Unpack
 
+from microcrew import views
 from microcrew.agent import Agent
-from microcrew.engine.node import Group, Node
-from microcrew.engine.plan import make_plan
-from microcrew.engine.scope import Section
-from microcrew.engine.wiring import open_groups
+from microcrew.engine.scheduler import run_members
+from microcrew.engine.scope import Output, Scope, Upstream
+from microcrew.graph.edges import open_groups
+from microcrew.graph.node import Group, Node
+from microcrew.graph.plan import make_plan
 from microcrew.models.llm import LLMLike
 from microcrew.records.calls import Budget, Question
 from microcrew.records.events import Event
 from microcrew.result import Result
-from microcrew.runner import Inputs, Run, Sessions
+from microcrew.runner import HandOvers, Inputs, Run, Sessions
 
 if TYPE_CHECKING:
     import graphviz
 
     from microcrew.stores import Store
+
+# The functions that make a crew of a file. They build on `Crew`, so they go by name.
+LOADERS = {"yaml": "microcrew.spec:load_crew", "crewai": "microcrew.interop:from_crewai"}
+
+_results_in_notebook: dict[str, Result] = {}  # each crew's latest, by name, to outlast its cell being run again
 
 
 class RunOptions(TypedDict, total=False):
@@ -62,15 +70,47 @@ class Crew(Group):
     ) -> None:
         self.llm, self.max_concurrency, self.budget, self.store = llm, max_concurrency, budget, store
         self.verbose, self.on_event, self.on_question = verbose, on_event, on_question
-        self.last_result: Result | None = None
+        self._last_result: Result | None = None
         self._sessions = Sessions()
         super().__init__(None if name == "crew" else name)
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Crew:
-        from microcrew.spec import load_crew
+        crew: Crew = pkgutil.resolve_name(LOADERS["yaml"])(path)
+        return crew
 
-        return load_crew(path)
+    @classmethod
+    def from_crewai(
+        cls,
+        source: Any,
+        *,
+        assign: Mapping[str, str] | None = None,
+        tools: Mapping[str, Any] | None = None,
+        llm: LLMLike = None,
+    ) -> Crew:
+        """The same crew as a `crewai.Crew`, or as a folder with `agents.yaml` and `tasks.yaml`."""
+        crew: Crew = pkgutil.resolve_name(LOADERS["crewai"])(source, assign=assign, tools=tools, llm=llm)
+        return crew
+
+    @property
+    def last_result(self) -> Result | None:
+        """Its latest run's, also after a failure or Ctrl-C. In a notebook, a crew that is defined again keeps it."""
+        earlier = _results_in_notebook.get(self._stored_name)
+        if self._last_result is None and earlier and any(node.name in earlier for node in self.agents):
+            return earlier
+        return self._last_result
+
+    @last_result.setter
+    def last_result(self, result: Result | None) -> None:
+        self._last_result = result
+        _results_in_notebook.pop(self._stored_name, None)
+        if result and views.in_notebook():
+            _results_in_notebook[self._stored_name] = result
+
+    @property
+    def _stored_name(self) -> str:
+        """Not `name`: an unnamed crew is called something else once it is inside another."""
+        return self._name or "crew"
 
     @staticmethod
     def register_agent(agent: Node) -> None:
@@ -110,26 +150,27 @@ class Crew(Group):
             session: Names a conversation, whose earlier turns the agents see.
             engine: `temporal://host:port` runs it on Temporal's workers.
         """
-        return self._run(
+        return self.prepare_run(
             inputs, run_id=run_id, resume=resume, rerun=rerun, answers=answers, session=session, engine=engine
         ).run()
 
     async def arun(self, inputs: Inputs = None, **options: Unpack[RunOptions]) -> Result:
         """`run`, on the caller's event loop."""
-        return await self._run(inputs, **options).arun()
+        return await self.prepare_run(inputs, **options).arun()
 
     def stream(self, inputs: Inputs = None, **options: Unpack[RunOptions]) -> Generator[Event, None, None]:
         """The run's events, down to text deltas. The last has the `result`. Leaving early cancels the run."""
-        return self._run(inputs, **options).stream()
+        return self.prepare_run(inputs, **options).stream()
 
     def astream(self, inputs: Inputs = None, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
         """`stream`, on the caller's event loop."""
-        return self._run(inputs, **options).astream()
+        return self.prepare_run(inputs, **options).astream()
 
-    def _run(self, inputs: Inputs, **options: Unpack[RunOptions]) -> Run:
+    def prepare_run(self, inputs: Inputs = None, **options: Unpack[RunOptions]) -> Run:
+        """A run that has not started. A service changes its settings first, and leaves the crew's as they are."""
         plan = make_plan(self)
 
-        def keep(result: Result, received: dict[Node, tuple[Section, ...]]) -> None:
+        def keep(result: Result, received: HandOvers) -> None:
             self.last_result = result
             for member in plan.walk():
                 if isinstance(member.node, Agent):
@@ -137,6 +178,7 @@ class Crew(Group):
 
         return Run(
             plan,
+            self._stored_name,
             inputs,
             **options,
             max_concurrency=self.max_concurrency,
@@ -148,6 +190,12 @@ class Crew(Group):
             on_question=self.on_question,
             on_result=keep,
         )
+
+    async def execute(self, scope: Scope, upstream: Upstream) -> Output:
+        outputs = await run_members(scope, upstream)
+        sections = [section for output in outputs.last for section in output.sections]
+        shown = sections[0][1] if len(sections) == 1 else outputs.final  # a map's keeps its items apart
+        return Output(outputs.final, ((scope.plan.name, shown),))
 
     def _answer(self, message: str) -> Any:
         return self.run(message).output

@@ -1,6 +1,7 @@
 """The events of a run, as `on_event`, `stream` and `astream` give them."""
 
 from microcrew.records.events import (
+    Answered,
     Asked,
     Event,
     FellBack,
@@ -24,6 +25,7 @@ from microcrew.records.events import (
 )
 
 __all__ = [
+    "Answered",
     "Asked",
     "Event",
     "FellBack",

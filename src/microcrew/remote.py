@@ -8,10 +8,10 @@ import re
 from typing import Any
 
 from microcrew.engine import prompts
-from microcrew.engine.node import Node
+from microcrew.engine.calls import AskPerson, RunTool
 from microcrew.engine.scope import Scope, Upstream
+from microcrew.graph.node import Node
 from microcrew.models import transport
-from microcrew.records.calls import Ask, ToolResult, ToolUse
 from microcrew.records.codec import as_text, clip, jsonable
 from microcrew.records.errors import ConfigError, NodeError, describe
 from microcrew.records.events import ToolStarted
@@ -37,28 +37,30 @@ class Remote(Node):
         self.url, self.description, self._token = url.rstrip("/"), description, (token or "").strip()
         super().__init__(name)
 
-    def _purpose(self) -> str:
-        return self.description or super()._purpose()
+    def tool_description(self) -> str:
+        return self.description or super().tool_description()
 
-    def _toolset(self) -> dict[str, Tool]:
-        return {"http": Tool("http", self._purpose(), _BODY, self._post, timeout=self.timeout)}
+    def toolset(self) -> dict[str, Tool]:
+        return {"http": Tool("http", self.tool_description(), _BODY, self._post, timeout=self.timeout)}
 
-    async def _execute(self, scope: Scope, upstream: Upstream) -> Any:
-        history = [{"role": turn.role, "content": turn.content} for turn in scope.setting.turns]
+    def definition(self) -> dict[str, Any]:
+        return {"timeout": self.timeout}
+
+    async def execute(self, scope: Scope, upstream: Upstream) -> Any:
+        history = [{"role": turn.role, "content": turn.content} for turn in scope.environment.turns]
         run = await self._call(scope, 1, {"inputs": jsonable(_inputs(scope, upstream)), "history": history})
         calls = 1
         while run["status"] == "paused":
             question, calls = run["questions"][0], calls + 1
-            scope.slot.give()  # others may work while the person thinks
-            answer = await scope.perform(Ask(scope.path, question["text"], question["approval"]))
-            await scope.slot.take()
+            async with scope.slot.lent():
+                answer = await scope.perform(AskPerson(scope.path, question["text"], question["approval"]))
             run = await self._call(scope, calls, {"run_id": run["run_id"], "answers": {question["id"]: answer}})
         return run["output"]
 
     async def _call(self, scope: Scope, number: int, body: dict[str, Any]) -> Any:
-        use = ToolUse(scope.path, "http", {"body": body}, f"call_{number}")
+        use = RunTool(scope.path, "http", {"body": body}, f"call_{number}", tool=self.toolset()["http"])
         scope.emit(ToolStarted, use.id, use.name, use.arguments)
-        result: ToolResult = await scope.perform(use, self._toolset()["http"])
+        result = await scope.perform(use)
         if result.failed:
             scope.world.retract(scope.path)  # so that a resumed run calls again
             raise NodeError(result.text.removeprefix("Error: "))
@@ -105,13 +107,13 @@ class Remote(Node):
 
 def _inputs(scope: Scope, upstream: Upstream) -> dict[str, Any]:
     """The run's inputs, with all that an agent would be shown as the `message`: labelled, if it is several things."""
-    setting = scope.setting
-    sections = [("user", setting.inputs["message"])] if "message" in setting.inputs else []
-    sections += [("item", setting.inputs["item"])] if setting.mapped and not scope.plan.after else []
-    # An output that only chose this node, by equalling a `When`'s value, says nothing to it.
-    routed = [n for n, (_, whens) in enumerate(scope.plan.after) if whens and not any(callable(w.test) for w in whens)]
-    sections += [part for n, output in enumerate(upstream) if output and n not in routed for part in output.sections]
-    sections += setting.earlier
-    if not sections:
-        return dict(setting.inputs)
-    return {**setting.inputs, "message": prompts.context(sections) if sections[1:] else as_text(sections[0][1])}
+    outputs = list(upstream)
+    for place, (_, whens) in enumerate(scope.plan.after):
+        if whens and not any(callable(when.test) for when in whens):
+            outputs[place] = None  # an output that only chose this node, by equalling a value, says nothing to it
+    sections = prompts.unmentioned(scope) + prompts.handed_on(outputs) + scope.environment.earlier
+    shown = prompts.as_shown(sections, [])
+    inputs = dict(scope.environment.inputs)
+    if shown:
+        inputs["message"] = prompts.context(shown) if len(shown) > 1 else shown[0][1]
+    return inputs

@@ -5,35 +5,48 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from microcrew.records.calls import Question
 from microcrew.records.codec import as_text
 from microcrew.records.errors import RunError
 from microcrew.records.events import RunFinished, Status
+from microcrew.records.sketch import Sketch
 from microcrew.records.usage import Usage
+from microcrew.runtime.inputs import RunInputs
 from microcrew.runtime.journal import Recorded
-from microcrew.runtime.session import Opening
-from microcrew.runtime.trace import NodeResult, Trace
+from microcrew.runtime.trace import NodeResult, OutputT, Trace
 
 if TYPE_CHECKING:
     import graphviz
 
 
-class Result:
-    """`status` is `done`, `failed`, `paused` or `cancelled`. `usage` is what this run spent; replays are free."""
+class _Runnable(Protocol[OutputT]):  # type: ignore[misc]
+    """An `Agent`, to a type checker."""
 
-    def __init__(self, trace: Trace, opening: Opening, recorded: Recorded, cause: Exception | None = None) -> None:
+    def run(self) -> OutputT: ...
+
+
+class Result:
+    """`status` is `done`, `failed`, `paused` or `cancelled`.
+
+    `usage` is what this run spent. Replayed calls are free, and `saved` is what they cost when they were made.
+    """
+
+    def __init__(
+        self, trace: Trace, crew_name: str, inputs: RunInputs, recorded: Recorded, cause: Exception | None
+    ) -> None:
         end = trace.events[-1]
         assert isinstance(end, RunFinished)
         self.run_id: str = end.run_id
         self.status: Status = end.status
         self.usage: Usage = end.usage
+        self.saved: Usage = end.saved
         self.seconds: float = end.seconds
         self.error: str = end.error
         self.questions: list[Question] = list(end.questions)
-        self._output, self._trace, self._opening, self._recorded = end.output, trace, opening, recorded
-        self._cause = cause
+        self._output, self._trace, self._cause = end.output, trace, cause
+        self._crew_name, self._inputs, self._recorded = crew_name, inputs, recorded  # what `resume=` needs
 
     @property
     def output(self) -> Any:
@@ -42,16 +55,23 @@ class Result:
             raise RunError(f"There is no output. {self._explanation()}", self) from self._cause
         return self._output
 
-    def __getitem__(self, name: str | tuple[str, ...]) -> NodeResult:
-        """A node by name. Where nested crews share a name, give the crew too: `result["inner", "Writer"]`."""
-        *groups, own = [getattr(part, "name", part) for part in (name if isinstance(name, tuple) else [name])]
-        chains = [c for c in self._trace.chains.get(own, ()) if all(g in [s.name for s in c[:-1]] for g in groups)]
+    @overload
+    def __getitem__(self, name: _Runnable[OutputT]) -> NodeResult[OutputT]: ...
+    @overload
+    def __getitem__(self, name: object) -> NodeResult[Any]: ...
+    def __getitem__(self, name: object) -> NodeResult[Any]:
+        """A node, or its name. Where nested crews share a name, give the crew too: `result["inner", "Writer"]`."""
+        parts = name if isinstance(name, tuple) else [name]
+        *groups, own = [str(getattr(part, "name", part)) for part in parts]
+        chains = self._trace.chains.get(own, [])
+        chains = [chain for chain in chains if set(groups) <= {group.name for group in chain[:-1]}]
         if not chains:
             raise KeyError(f"The run has no node {name!r}. It has: {', '.join(list(self)[:30])}.")
-        crews = [sum(sketch.kind == "crew" for sketch in chain[:-1]) for chain in chains]
-        if crews.count(min(crews)) > 1 and not any(s.kind == "meta" for s in chains[0]):
+        least = min(map(_crews_around, chains))
+        nearest = [chain for chain in chains if _crews_around(chain) == least]
+        if len(nearest) > 1 and not any(sketch.kind == "meta" for sketch in chains[0]):
             raise KeyError(f"Several crews have a node {own!r}. Say which: result[{chains[0][0].name!r}, {own!r}].")
-        return self._trace.result([c for c, n in zip(chains, crews, strict=True) if n == min(crews)][-1])
+        return self._trace.result(nearest[-1])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._trace.chains)
@@ -84,3 +104,7 @@ class Result:
             asked = "".join(f"\n  {question.id}: {question.text}" for question in self.questions)
             return f"The run is paused. Resume it with answers={{id: answer}} to:{asked}"
         return self.error or "The run was cancelled. What is done is kept: pass this result as resume= to go on."
+
+
+def _crews_around(chain: tuple[Sketch, ...]) -> int:
+    return sum(sketch.kind == "crew" for sketch in chain[:-1])

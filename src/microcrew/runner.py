@@ -1,39 +1,43 @@
-"""Starting a run: from a script, a notebook or async code, to its end or as a stream of events."""
+"""`Run`: one run, from what was asked for to its result."""
 
 from __future__ import annotations
 
 import asyncio
 import functools
-import inspect
-import logging
 import os
-from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping
-from contextlib import ExitStack, closing
+import pkgutil
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from microcrew import bridge, views
-from microcrew.engine.node import Node
-from microcrew.engine.plan import Plan, check_inputs
-from microcrew.engine.scope import Section, Setting
-from microcrew.engine.wiring import open_groups
-from microcrew.models.client import Models
-from microcrew.records.calls import Budget, Question
-from microcrew.records.codec import adapter, as_text, jsonable
-from microcrew.records.errors import ConfigError, GraphError, RunError, StoreError, require
+from microcrew import bridge, delivery, views
+from microcrew.delivery import Listener
+from microcrew.engine.scope import Environment, Section
+from microcrew.graph.edges import open_groups
+from microcrew.graph.node import Node
+from microcrew.graph.plan import Plan, check_inputs
+from microcrew.records.calls import Budget
+from microcrew.records.codec import as_text
+from microcrew.records.errors import ConfigError, GraphError, RunError, StoreError
 from microcrew.records.events import Event, RunFinished
 from microcrew.records.messages import Message
 from microcrew.result import Result
-from microcrew.runtime.journal import Journal, Recorded
-from microcrew.runtime.local import LocalRuntime
-from microcrew.runtime.session import Opening, as_messages, shortened
+from microcrew.runtime.engine import Ending, Engine, Order, Person
+from microcrew.runtime.inputs import RunInputs, as_messages, shortened
+from microcrew.runtime.journal import Recorded
+from microcrew.runtime.local import LocalEngine
+from microcrew.runtime.trace import Trace
 
 if TYPE_CHECKING:
-    from microcrew.stores import Store, StoredRun
+    from microcrew.stores import Store
+    from microcrew.stores.recorder import Recorder
 
 Inputs = Mapping[str, Any] | str | None
-Listener = Callable[[Event], Any]
-Person = Callable[[Question], Awaitable[Any]]
+HandOvers = dict[Node, tuple[Section, ...]]
+
+# By the scheme of `engine=`: the function that opens one for a run. They build on this file, so they go by name.
+ENGINES = {"temporal": "microcrew.temporal:open_engine"}
 
 
 class Sessions:
@@ -48,9 +52,10 @@ class Sessions:
 
 @dataclass
 class Run:
-    """One run, from what was asked for to its result. `Crew.run` explains the arguments."""
+    """`Crew` and `Crew.run` explain the settings. Any may be changed until the run starts."""
 
     plan: Plan
+    crew_name: str  # what its runs and turns are stored under
     inputs: Inputs = None
     run_id: str | None = None
     resume: Result | None = None
@@ -66,153 +71,132 @@ class Run:
     turns: tuple[Message, ...] | None = None  # a history that the caller keeps, in place of the session's
     verbose: bool = False
     on_event: Listener | None = None
-    on_question: Callable[[Question], Any] | None = None
-    on_result: Callable[[Result, dict[Node, tuple[Section, ...]]], None] | None = None  # also gets the hand-overs
+    on_question: delivery.OnQuestion = None
+    on_result: Callable[[Result, HandOvers], None] | None = None
+    result: Result | None = field(default=None, init=False)  # once it has ended, also by a failure or a cancel
 
-    # The four ways to run. Each brings events and questions to the caller's own thread or loop.
+    # The four ways to run.
 
     def run(self) -> Result:
-        with closing(self.stream(deltas=False)) as events:
+        with self._explained(), closing(self.stream(deltas=False)) as events:
             (end,) = events
-        return _unless_failed(end)
+            return _unless_failed(end)
 
     async def arun(self, deltas: bool = False) -> Result:
-        return _unless_failed(await self._drive(self._listener(), self._ask_here, deltas))
+        person = delivery.person_on_this_loop(self.on_question)
+        with self._explained():
+            return _unless_failed(await self._drive(self._listener(), person, deltas))
 
     def stream(self, deltas: bool = True) -> Generator[Event, None, None]:
-        """With `deltas` off, nothing is yielded but the last event."""
-        tell = self._listener()
+        return delivery.stream(self._drive, self._listener(), self.on_question, deltas)
 
-        async def work(post: Callable[[Any], None]) -> None:
-            async def ask(question: Question) -> Any:
-                return await bridge.on_thread(post, lambda: (self.on_question or views.ask)(question))
-
-            end = await self._drive(post if tell or deltas else None, ask, deltas)
-            if not (tell or deltas):
-                post(end)
-
-        def handle(item: Any) -> None:
-            if not isinstance(item, Event):
-                item()
-            elif tell:
-                tell(item)
-
-        with closing(bridge.relay(work, leftover=handle)) as posted:
-            for item in posted:
-                handle(item)
-                if isinstance(item, Event if deltas else RunFinished):
-                    yield item
-
-    async def astream(self) -> AsyncGenerator[Event, None]:
-        tell = self._listener()
-        mail: asyncio.Queue[Event | None] = asyncio.Queue()
-
-        def post(event: Event) -> None:
-            if tell:
-                tell(event)
-            mail.put_nowait(event)
-
-        work = asyncio.create_task(self._drive(post, self._ask_here, deltas=True))
-        work.add_done_callback(lambda _: mail.put_nowait(None))
-        try:
-            while event := await mail.get():
-                yield event
-            await work
-        finally:
-            if work.cancel():
-                await asyncio.wait([work])
+    def astream(self) -> AsyncGenerator[Event, None]:
+        return delivery.astream(self._drive, self._listener(), self.on_question)
 
     def _listener(self) -> Listener | None:
-        listeners = [listener for listener in (self.verbose and views.watcher(), self.on_event) if listener]
+        return delivery.listener_for(self.verbose, self.on_event)
 
-        def tell(event: Event) -> None:
-            for listener in listeners:
-                try:
-                    if inspect.iscoroutine(told := listener(event)):
-                        bridge.spawn(told)
-                except Exception:
-                    logging.getLogger("microcrew").exception("A listener failed on %s; the run goes on.", event.kind)
-
-        return tell if listeners else None
-
-    async def _ask_here(self, question: Question) -> Any:
-        if self.on_question:
-            return await _awaited(self.on_question(question))
-        return await bridge.call(views.ask, question)
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            views.shorten_traceback(error, self.result)
+            raise
 
     # The run itself.
 
     async def _drive(self, tell: Listener | None, person: Person, deltas: bool) -> RunFinished:
-        with ExitStack() as stack:
+        self._check_arguments()
+        task = asyncio.current_task()
+        cancels = task.cancelling() if task else 0
+        async with AsyncExitStack() as stack:
             stack.callback(bridge.inside_run.reset, bridge.inside_run.set(True))
             stack.callback(open_groups.reset, open_groups.set(()))  # what a tool builds joins no crew of the caller's
-            result, received = await self._conduct(stack, tell, person, deltas)
-        if self.on_result:
-            self.on_result(result, received)
-        end = result._trace.events[-1]
-        assert isinstance(end, RunFinished)
-        end = replace(end, result=result)
+            run_id = self._choose_id()
+            engine = await self._open_engine(run_id)
+            recorder = await self._open_store(stack, run_id)
+            end = await self._conduct(run_id, engine, recorder, tell, person, deltas)
         if tell:
             tell(end)
-        if result.status == "cancelled" and (task := asyncio.current_task()) and task.cancelling():
+        if task and task.cancelling() > cancels:
             raise asyncio.CancelledError
         return end
 
     async def _conduct(
-        self, stack: ExitStack, tell: Listener | None, person: Person, deltas: bool
-    ) -> tuple[Result, dict[Node, tuple[Section, ...]]]:
-        self._check_arguments()
-        run_id = self.run_id or (self.resume.run_id if self.resume else os.urandom(6).hex())
-        remote = None
-        if self.engine is not None:
-            require("temporalio", "temporal")
-            from microcrew.temporal.caller import RemoteRun
+        self,
+        run_id: str,
+        engine: Engine,
+        recorder: Recorder | None,
+        tell: Listener | None,
+        person: Person,
+        deltas: bool,
+    ) -> RunFinished:
+        inputs = await self._run_inputs(run_id, engine, recorder)
+        plans = check_inputs(self.plan, inputs.inputs)
+        recorded = self.resume._recorded.copy() if self.resume else Recorded()
+        trace = Trace()
+        listeners = [listener for listener in (trace.add, recorder and recorder.add_event, tell) if listener]
 
-            remote = await RemoteRun.find(self.engine, self.plan, run_id)
-        store, stored = self._open_store(stack, run_id)
-        opening = self._opening(store, stored, remote.opening if remote else None)
-        plans = check_inputs(self.plan, opening.inputs)
-        rerun = _names_to_rerun(self.rerun, plans)
-        journal = Journal(self.resume._recorded.copy() if self.resume else Recorded(), stored, rerun)
-        runtime = LocalRuntime(run_id, journal, self.budget, self.answers)
-        runtime.models, runtime.person = Models(deltas), person
-        if not remote:
-            runtime.models.check(plan.llm for plan in plans if plan.node._uses_model)
-        if stored:
-            stored.begin(self._own_name, opening.session, _dump_opening(opening))
-            runtime.listeners.append(stored.add_event)
-        if tell:
-            runtime.listeners.append(tell)
+        def tell_all(event: Event) -> None:
+            for listener in listeners:
+                listener(event)
 
-        setting = Setting(opening.inputs, opening.turns, self.handed)
-        if remote:
-            end = await remote.conduct(runtime, opening, setting, self.max_concurrency, resumed=self.resume is not None)
-        else:
-            end = await runtime.conduct(self.plan, setting, self.max_concurrency, opening.session)
+        order = Order(
+            run_id,
+            self.plan,
+            inputs,
+            Environment(inputs.inputs, inputs.turns, self.handed),
+            self.max_concurrency,
+            self.budget or Budget(),
+            dict(self.answers or {}),
+            _names_to_rerun(self.rerun, plans),
+            tell_all,
+            resumed=self.resume is not None,
+            deltas=deltas,
+            recorded=recorded,
+            trace=trace,
+            keeper=recorder,
+            person=person,
+        )
+        engine.check(order, plans)
+        if recorder:
+            recorded.unfinished |= recorder.unfinished
+            recorder.unfinished = recorded.unfinished
+            await recorder.use(lambda: recorder.run.begin(self.crew_name, inputs.session, inputs.as_json()))
 
+        end, cause = await self._keep(await engine.conduct(order), inputs, recorder)
+
+        trace.add(end)
+        self.result = result = Result(trace, self.crew_name, inputs, recorded, cause)
+        if self.on_result:
+            self.on_result(result, order.environment.received)
+        return replace(end, result=result)
+
+    async def _keep(self, ending: Ending, inputs: RunInputs, recorder: Recorder | None) -> Ending:
+        """Store how the run ended, and its session's turn."""
+        end, turn = ending.event, None
+        if end.status == "done" and inputs.session is not None:
+            said = as_text(inputs.inputs.get("message", inputs.inputs or self.plan.node.tool_description()))
+            turn = (self.crew_name, inputs.session, end.run_id, shortened(said), shortened(as_text(end.output)))
         try:
-            if end.status == "done" and opening.session is not None:
-                said = as_text(opening.inputs.get("message", opening.inputs or self.plan.node._purpose()))
-                turn = (shortened(said), shortened(as_text(end.output)))
-                (store or self.sessions.store).add_turn(self._own_name, opening.session, run_id, *turn)
-            if stored:
-                stored.end(end)
+            if recorder:
+                await recorder.end(end, turn)
+            elif turn:
+                self.sessions.store.add_turn(*turn)
         except StoreError as error:
-            end, runtime.cause = replace(end, status="failed", error=end.error or str(error)), runtime.cause or error
-        runtime.trace.add(end)
-        return Result(runtime.trace, opening, journal.recorded, runtime.cause), setting.received
+            return Ending(replace(end, status="failed", error=end.error or str(error)), ending.cause or error)
+        return ending
 
-    @property
-    def _own_name(self) -> str:
-        """What runs and turns are stored under. An unnamed crew is called something else once it is inside another."""
-        return getattr(self.plan.node, "_name", self.plan.name) or "crew"
+    # Before it starts.
 
     def _check_arguments(self) -> None:
         if not isinstance(self.inputs, Mapping | str | None):
             raise GraphError(f"inputs must be a dict or a string, not {type(self.inputs).__name__}.")
-        for name, kind in (("run_id", str), ("session", str), ("answers", Mapping)):
-            if not isinstance(value := getattr(self, name), kind | None):
-                raise ConfigError(f"{name}= takes a {'str' if kind is str else 'dict'}, not {type(value).__name__}.")
+        for name, kind, called in (("run_id", str, "str"), ("session", str, "str"), ("answers", Mapping, "dict")):
+            value = getattr(self, name)
+            if not isinstance(value, kind | None):
+                raise ConfigError(f"{name}= takes a {called}, not {type(value).__name__}.")
         if not isinstance(self.resume, Result | None):
             raise ConfigError("resume= takes an earlier Result. To go on with a stored run, give its run_id=.")
         if not (isinstance(self.max_concurrency, int) and self.max_concurrency >= 1):
@@ -222,53 +206,68 @@ class Run:
         if not self.plan.members:
             raise GraphError(f"The crew {self.plan.name!r} is empty. Make its agents inside its `with` block.")
 
-    def _open_store(self, stack: ExitStack, run_id: str) -> tuple[Store | None, StoredRun | None]:
+    def _choose_id(self) -> str:
+        """A run that is resumed by another crew, or in another session, is a new run with the old one's calls."""
+        if self.run_id:
+            return self.run_id
+        earlier = self.resume
+        if earlier and earlier._crew_name == self.crew_name and self.session in (None, earlier._inputs.session):
+            return earlier.run_id
+        return os.urandom(6).hex()
+
+    async def _open_engine(self, run_id: str) -> Engine:
+        if self.engine is None:
+            return LocalEngine()
+        scheme = str(self.engine).strip().partition("://")[0]
+        if scheme not in ENGINES:
+            raise ConfigError('engine= takes "temporal://host:port". Leave it out to run in this process.')
+        engine: Engine = await pkgutil.resolve_name(ENGINES[scheme])(self.engine, self.plan, run_id)
+        return engine
+
+    async def _open_store(self, stack: AsyncExitStack, run_id: str) -> Recorder | None:
         if self.store is None:
-            return None, None
-        from microcrew.stores import Store, StoredRun
+            return None
+        from microcrew.stores.recorder import Recorder
 
-        store = self.store if isinstance(self.store, Store) else stack.enter_context(Store(self.store))
-        return store, stack.enter_context(closing(StoredRun(store, run_id)))
+        recorder = Recorder(self.store, run_id)
+        stack.push_async_callback(recorder.close)
+        await recorder.open()
+        if recorder.run.crew not in (None, self.crew_name):
+            raise ConfigError(f"The run {run_id!r} belongs to the crew {recorder.run.crew!r}. Give another run_id.")
+        return recorder
 
-    def _opening(self, store: Store | None, stored: StoredRun | None, remote: Opening | None) -> Opening:
+    async def _run_inputs(self, run_id: str, engine: Engine, recorder: Recorder | None) -> RunInputs:
         """What is not given again is as it was when the run began."""
-        opening = Opening()
-        if self.resume:
-            opening = self.resume._opening
-        elif remote:
-            opening = remote
-        elif stored and stored.opening:
-            opening = adapter(Opening).validate_python(stored.opening)
-        elif self.answers:
+        kept = engine.earlier_inputs
+        if not kept and recorder and recorder.run.opening:
+            kept = RunInputs.from_json(recorder.run.opening)
+        if self.answers and not (kept or self.resume):
             raise ConfigError("answers= continues a paused run. Give resume=result, or the run_id of a stored run.")
+        inputs = self.resume._inputs if self.resume else kept or RunInputs()
+        session = inputs.session if self.session is None else self.session
+        if kept:
+            if session != kept.session:
+                raise ConfigError(f"The run {run_id!r} belongs to another session. Give another run_id.")
+            inputs = replace(inputs, key_format=kept.key_format)
         if self.inputs is not None:
-            inputs = {"message": self.inputs} if isinstance(self.inputs, str) else dict(self.inputs)
-            opening = replace(opening, inputs=inputs)
-        if self.session is not None and self.session != opening.session:
-            turns = (store or self.sessions.store).turns(self._own_name, self.session)
-            opening = replace(opening, session=self.session, turns=as_messages(turns))
-        return opening if self.turns is None else replace(opening, turns=self.turns)
-
-
-def _dump_opening(opening: Opening) -> Any:
-    for name, value in opening.inputs.items():
-        try:
-            adapter(object).dump_python(value, mode="json")
-        except ValueError as error:
-            raise GraphError(f"The input {name!r} can't be stored as JSON ({error}). Pass plain data.") from error
-    return jsonable(vars(opening))
+            given = {"message": self.inputs} if isinstance(self.inputs, str) else dict(self.inputs)
+            inputs = replace(inputs, inputs=given)
+        if session is not None and session != inputs.session:
+            if recorder:
+                turns = await recorder.use(lambda: recorder.store.turns(self.crew_name, session))
+            else:
+                turns = self.sessions.store.turns(self.crew_name, session)
+            inputs = replace(inputs, session=session, turns=as_messages(turns))
+        return inputs if self.turns is None else replace(inputs, turns=self.turns)
 
 
 def _names_to_rerun(rerun: Iterable[str], plans: list[Plan]) -> list[str]:
-    names = [getattr(name, "name", name) for name in ([rerun] if isinstance(rerun, str | Node) else rerun)]
+    given = [rerun] if isinstance(rerun, str | Node) else rerun
+    names = [getattr(name, "name", name) for name in given]
     for name in names:
         if not any(plan.name == name for plan in plans):
             raise GraphError(f"rerun= names {name!r}, which is no node of this crew. Check its spelling.")
     return names
-
-
-async def _awaited(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value
 
 
 def _unless_failed(end: Event) -> Result:

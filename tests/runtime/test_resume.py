@@ -1,5 +1,4 @@
 import threading
-import time
 
 import pytest
 from pydantic import BaseModel
@@ -236,6 +235,5 @@ def test_a_blocking_call_that_finishes_after_the_run_was_stopped_is_not_made_aga
     with pytest.raises(RunError):
         crew.run()
     may_finish.set()
-    while not crew.last_result._recorded.outcomes:
-        time.sleep(0.01)
+    crew.budget = None
     assert (crew.run(resume=crew.last_result)["mail"].reused, sent) == (True, [1])

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from microcrew import Crew
 from microcrew.cli.output import give, tell
-from microcrew.engine.node import Node
+from microcrew.graph.node import Node
 from microcrew.records.errors import ConfigError
 from microcrew.runtime.trace import Trace
 from microcrew.stores import Store, is_address

@@ -11,10 +11,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from microcrew import Agent, Crew, Question, Result
+from microcrew import Crew, Question, Result
 from microcrew.cli.commands import load_target
 from microcrew.cli.output import DONE, EXITS, FAILED, INTERRUPTED, give, tell
-from microcrew.engine.plan import make_plan
+from microcrew.graph.plan import make_plan
 from microcrew.records.codec import as_text, strict_json
 from microcrew.records.errors import ConfigError, RunError
 from microcrew.views.console import Console
@@ -29,7 +29,7 @@ def run(args: argparse.Namespace) -> int:
         return _chat(args, crew, inputs)
     if not (crew.store or args.engine) and (args.session or args.rerun or args.answer):
         raise ConfigError("--session, --rerun and --answer build on earlier runs. Add --store FILE, which keeps those.")
-    wanted = [name for plan in make_plan(crew).walk() if isinstance(plan.node, Agent) for name in plan.node._mentions()]
+    wanted = [name for plan in make_plan(crew).walk() for name in plan.node.placeholders() if "." not in name]
     if not (inputs or args.run_id) and (missing := [name for name in wanted if name != "item"]):
         tell(f"warning: {{{missing[0]}}} goes to the model as it is. To fill it in, add --input {missing[0]}=...")
     options = {"session": args.session, "rerun": args.rerun, "engine": args.engine}

@@ -1,1 +1,1 @@
-"""The graph and how it runs. Nothing here does I/O, reads a clock or draws a random number."""
+"""How a crew runs, with no I/O: all that it needs from outside is a call, which it hands to `World.perform`."""

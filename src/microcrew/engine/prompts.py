@@ -1,52 +1,85 @@
-"""The few words that microcrew adds to the user's own, and the filling in of inputs."""
+"""What a node is shown, and the few words that microcrew adds to the user's own. They are hashed into calls' keys."""
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import Any
 
-from microcrew.engine.scope import Section
-from microcrew.records.codec import as_text
+from microcrew.engine.scope import Scope, Section, Upstream
+from microcrew.records.attachment import Attachment
+from microcrew.records.showing import show
 
 EMPTY = "Your reply was empty."
 NO_TOOLS = "There are no tools to call now."
 AGAIN = "Please reply again."
 REPEATED = "You already made this call and got this result. Use it, or do something else."
 FINAL = "Make no more tool calls. Give your final answer now, from what you have."
+REJECTED = "Your answer was not accepted."
 
-_PLACEHOLDER = re.compile(r"\{\{([^\W\d]\w*)\}\}|\{([^\W\d]\w*)\}")
-
-
-def placeholders(text: str) -> list[str]:
-    """The inputs that a text asks for."""
-    return [name for _, name in _PLACEHOLDER.findall(text) if name]
+Shown = tuple[str, str]  # a section, with its value as text
 
 
-def fill(text: str, inputs: Mapping[str, Any]) -> str:
-    """Replace each `{name}`, in one pass, so that braces within a value stay as they are."""
+@dataclass(frozen=True)
+class ItemOutputs:
+    """A map's output in a section. In a loop's later rounds, each of the map's items picks its own from it."""
 
-    def value(found: re.Match[str]) -> str:
-        return f"{{{found[1]}}}" if found[1] else as_text(inputs.get(found[2], found[0]))
-
-    return _PLACEHOLDER.sub(value, text) if inputs else text
-
-
-def context(sections: Iterable[Section]) -> str:
-    """Each value under its sender's name, verbatim, in a tag that no value closes."""
-    texts = [(json.dumps(sender, ensure_ascii=False) if sender else "", as_text(value)) for sender, value in sections]
-    taken = {tag for sender, text in texts for tag in re.findall(r"</?\s*(context\d*)", (sender + text).lower())}
-    tag = next(tag for n in range(len(taken) + 1) if (tag := f"context{n or ''}") not in taken)
-    return "\n".join(f"<{tag}{sender and f' from={sender}'}>\n{text}\n</{tag}>" for sender, text in texts)
+    map: tuple[str, ...]  # the names that lead to the map
+    by_item: dict[str, Any]  # by the item's key, in the items' order
 
 
-def unwrapped(answer: str) -> str:
-    """An answer without the context tag that a small model copies around it."""
-    found = re.fullmatch(r"<(context\d*)(?: from=[^\n]*)?>\n(.*)\n</\1>", answer, re.DOTALL)
-    return found[2] if found and f"</{found[1]}>" not in found[2] else answer
+def handed_on(upstream: Upstream) -> tuple[Section, ...]:
+    return tuple(section for output in upstream if output for section in output.sections)
 
 
-def task(description: str, expected: str, shown: str, form: str) -> str:
-    """The user message. The task comes after the context, where a small model has not yet lost sight of it."""
-    return "\n\n".join(filter(None, (shown, description, expected and f"Expected output: {expected}", form)))
+def unmentioned(scope: Scope, mentioned: Collection[str] = ()) -> tuple[Section, ...]:
+    """The user's message, and for the first nodes of a map the item, unless the node's own texts bring them in."""
+    environment = scope.environment
+    sections: list[Section] = []
+    if "message" in environment.inputs and "message" not in mentioned:
+        sections.append(("user", environment.inputs["message"]))
+    if environment.mapped and not scope.plan.after and "item" not in mentioned:
+        sections.append(("item", environment.inputs["item"]))
+    return tuple(sections)
+
+
+def as_shown(sections: Iterable[Section], attachments: list[Attachment]) -> tuple[Shown, ...]:
+    def unpacked(value: Any) -> Any:
+        return list(value.by_item.values()) if isinstance(value, ItemOutputs) else value
+
+    return tuple((sender, show(unpacked(value), attachments)) for sender, value in sections)
+
+
+def context(shown: Collection[Shown]) -> str:
+    """Each text under its sender's name, verbatim, in a tag that no text closes."""
+    tag = _tag_for(shown)
+    blocks = []
+    for sender, text in shown:
+        source = f" from={json.dumps(sender, ensure_ascii=False)}" if sender else ""
+        blocks.append(f"<{tag}{source}>\n{text}\n</{tag}>")
+    return "\n".join(blocks)
+
+
+def _tag_for(shown: Collection[Shown]) -> str:
+    taken = {tag for sender, text in shown for tag in re.findall(r"</?\s*(context\d*)", (sender + text).lower())}
+    tag, number = "context", 0
+    while tag in taken:
+        number += 1
+        tag = f"context{number}"
+    return tag
+
+
+def without_copied_tag(answer: str, shown: Collection[Shown], task: str) -> str:
+    """A small model may copy our context tag around its answer. A tag that is not ours, or was asked for, stays."""
+    found = re.fullmatch(r"<(context\d*)( from=[^\n]*)?>\n(.*)\n</\1>", answer, re.DOTALL)
+    if not found:
+        return answer
+    tag, source, inside = found.groups()
+    ours = tag == _tag_for(shown) and (source or any(not sender for sender, _ in shown))
+    return inside if ours and f"</{tag}>" not in inside and f"<{tag}" not in task else answer
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)

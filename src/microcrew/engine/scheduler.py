@@ -5,15 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from microcrew.engine.scope import Output, Scope, Stopped, Upstream
+from microcrew.graph.plan import Plan
 from microcrew.records.calls import Path
 from microcrew.records.errors import describe
 from microcrew.records.events import Status
-
-if TYPE_CHECKING:
-    from microcrew.engine.plan import Plan
 
 
 class Outputs(NamedTuple):
@@ -21,6 +19,7 @@ class Outputs(NamedTuple):
 
     final: Any
     each: list[Output]
+    last: list[Output]  # those of them that `final` is made of
 
 
 async def run_members(scope: Scope, upstream: Upstream) -> Outputs:
@@ -29,15 +28,13 @@ async def run_members(scope: Scope, upstream: Upstream) -> Outputs:
 
 
 async def run_node(scope: Scope, upstream: Upstream) -> Output:
-    """Run one node and report how it ended. The caller gives its slot back."""
+    """Run one node, whose slot the caller holds, and report how it ended."""
     world, plan, path = scope.world, scope.plan, scope.path
-    if not plan.members:
-        await scope.slot.take()
     if world.halted:
         raise Stopped([((), world.halted)])
     world.start(path)
     try:
-        value = await plan.node._execute(scope, upstream)
+        value = await plan.node.execute(scope, upstream)
     except Stopped as stop:
         world.finish(path, stop.status, stop.partial, str(stop))
         raise
@@ -97,8 +94,9 @@ class _Schedule:
         ran = [plan for plan in self.waiting if plan in self.outputs]
         last = [plan for plan in ran if not plan.targets]
         last = last or [plan for plan in ran if not any(target in self.outputs for target in plan.targets)]
-        final = {plan.name: self.outputs[plan].value for plan in last}
-        return Outputs(final[last[0].name] if len(last) == 1 else final, [self.outputs[plan] for plan in ran])
+        by_name = {plan.name: self.outputs[plan].value for plan in last}
+        final = by_name[last[0].name] if len(last) == 1 else by_name
+        return Outputs(final, [self.outputs[plan] for plan in ran], [self.outputs[plan] for plan in last])
 
     def advance(self, ready: list[Plan]) -> None:
         """Start those of the ready members that are to run, longest path first, and end the others."""
@@ -151,18 +149,18 @@ class _Schedule:
     async def work(self, plan: Plan) -> None:
         scope = self.scope.enter(plan)
         upstream = [self.outputs.get(source) for source, _ in plan.after] or self.upstream
-        status: Status = "done"
         try:
-            try:
-                self.outputs[plan] = await run_node(scope, upstream)
-            except Stopped as stop:
-                self.failures += stop.failures
-                status = stop.status
-            del self.running[plan]
-            self.advance(self.end(plan, status))
+            async with scope.slot:  # until its dependents have started, so that they can compete for it
+                status: Status = "done"
+                try:
+                    self.outputs[plan] = await run_node(scope, upstream)
+                except Stopped as stop:
+                    self.failures += stop.failures
+                    status = stop.status
+                del self.running[plan]
+                self.advance(self.end(plan, status))
         except GeneratorExit:  # the event loop is gone
             raise
         except BaseException as error:  # no failure of a node, but the group must not wait for ever
             if not self.idle.done():
                 self.idle.set_exception(error)
-        scope.slot.give()

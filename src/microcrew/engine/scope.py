@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+from microcrew.engine.calls import Call
 from microcrew.engine.slots import Slot, Slots
-from microcrew.records.calls import Call, Path, label
+from microcrew.graph.node import Node
+from microcrew.graph.plan import Plan
+from microcrew.records.calls import Path, Question, label
 from microcrew.records.errors import describe
 from microcrew.records.events import Event, Status
 from microcrew.records.messages import Message
 
-if TYPE_CHECKING:
-    from microcrew.engine.node import Node
-    from microcrew.engine.plan import Plan
-
+T = TypeVar("T")
 Section = tuple[str, Any]  # a label, and a value that an agent is shown under it
 
 
@@ -36,9 +36,14 @@ class Stopped(Exception):
         self.failures, self.partial = failures, partial
 
     def __str__(self) -> str:
-        causes = {id(error): (path, error) for path, error in reversed(self.failures)}  # a spent budget counts once
-        lines = [f"{label(path)} failed: {describe(e)}" if path else describe(e) for path, e in causes.values()][::-1]
-        return "\n".join([*lines[:5], f"… and {len(lines) - 5} more"] if len(lines) > 5 else lines)
+        first_places: dict[int, tuple[Path, Exception]] = {}  # a spent budget counts once
+        for path, error in self.failures:
+            first_places.setdefault(id(error), (path, error))
+        causes = list(first_places.values())
+        lines = [f"{label(path)} failed: {describe(error)}" if path else describe(error) for path, error in causes[:5]]
+        if len(causes) > 5:
+            lines.append(f"… and {len(causes) - 5} more")
+        return "\n".join(lines)
 
     @property
     def status(self) -> Status:
@@ -49,15 +54,23 @@ class World(Protocol):
     """All that the engine needs from outside. `runtime.Runtime` provides it."""
 
     halted: Exception | None  # why nothing new may start
+    questions: dict[Question, Path]  # that wait for their answers
+    key_format: int  # in which the run began
 
-    async def perform(self, call: Call, by: Any) -> Any:
-        """The outcome of a call. `by` is what answers it in this process: a model setting, a tool or a step."""
+    async def perform(self, call: Call[T], key_path: Path) -> T:
+        """The outcome of a call: replayed, or else made and recorded."""
 
-    async def spread(self, scope: Scope, items: Sequence[Any]) -> list[Any]:
-        """Run a map's members for each item: `flow.run_items`, here or elsewhere."""
+    async def compute(self, fn: Callable[[], T]) -> T:
+        """The value of a pure function that may be slow, worked out where it holds up nobody."""
+
+    async def spread(self, scope: Scope, batch: Any) -> list[Any]:
+        """Run a map's members for each item of a `Batch`: `nodes.map.run_items`, here or elsewhere."""
 
     def retract(self, path: Path) -> None:
-        """Forget a node's last call, or last replies in a row, so that a resumed run does not fail the same way."""
+        """Forget a node's last call, or last attempts at an answer, so that a resumed run does not fail alike."""
+
+    def result_at(self, path: Path) -> Any:
+        """The `NodeResult` of a node that has ended."""
 
     def emit(self, kind: type[Event], path: Path, *fields: Any) -> None: ...
 
@@ -67,7 +80,7 @@ class World(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Setting:
+class Environment:
     """What the members of a group have in common."""
 
     inputs: Mapping[str, Any]
@@ -87,25 +100,27 @@ class Scope:
     slot: Slot
     plan: Plan
     path: Path
-    setting: Setting
+    key_path: Path  # the same, but with a map's item named by its content in place of its number
+    environment: Environment
     delegated: list[str] = field(default_factory=list)  # the nodes that it has called as tools
 
     @classmethod
-    def root(cls, world: World, plan: Plan, setting: Setting, max_concurrency: int, path: Path = ()) -> Scope:
-        return cls(world, Slot(Slots(max_concurrency), 0), plan, path, setting)
+    def root(cls, world: World, plan: Plan, environment: Environment, max_concurrency: int) -> Scope:
+        return cls(world, Slot(Slots(max_concurrency), 0, needed=False), plan, (), (), environment)
 
     def enter(self, plan: Plan) -> Scope:
         """The scope of a node inside this one. Its priority is the longest path that it has left to go."""
         ahead = self.slot.priority - self.plan.length
-        slot = Slot(self.slot.slots, ahead + plan.length + plan.ahead)
-        return Scope(self.world, slot, plan, (*self.path, plan.name), self.setting)
+        slot = Slot(self.slot.slots, ahead + plan.length + plan.ahead, needed=not plan.members)
+        return Scope(self.world, slot, plan, (*self.path, plan.name), (*self.key_path, plan.name), self.environment)
 
-    def numbered(self, number: int, setting: Setting) -> Scope:
+    def numbered(self, number: int, environment: Environment, key: str | None = None) -> Scope:
         """This scope in one round, item or tool call."""
-        return Scope(self.world, self.slot, self.plan, (*self.path, number), setting)
+        key_path = (*self.key_path, key or number)
+        return Scope(self.world, self.slot, self.plan, (*self.path, number), key_path, environment)
 
-    async def perform(self, call: Call, by: Any = None) -> Any:
-        return await self.world.perform(call, by)
+    async def perform(self, call: Call[T]) -> T:
+        return await self.world.perform(call, self.key_path)
 
     def emit(self, kind: type[Event], *fields: Any) -> None:
         self.world.emit(kind, self.path, *fields)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import heapq
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 # Nodes that start in one turn of the event loop. In a wide fan, the first requests are then on their way, and
@@ -31,9 +33,11 @@ class Slots:
         self.serving, self.burst = False, 0
         while self.free and self.queue and self.burst < BURST:
             *_, turn, slot = heapq.heappop(self.queue)
-            if not turn.cancelled():
+            if turn.cancelled():
+                continue
+            if not slot.held and not slot.borrowers:
                 self.grant(slot)
-                turn.set_result(None)
+            turn.set_result(None)
         if self.queue:
             self.serve_soon()
 
@@ -43,15 +47,17 @@ class Slots:
 
 @dataclass(slots=True)
 class Slot:
-    """One node's claim on the limit. Taking it twice, or giving it twice, does nothing more."""
+    """One node's claim on the limit, which it holds within `async with slot`. A group's is not `needed`."""
 
     slots: Slots
     priority: int
+    needed: bool = True
     held: bool = False
+    borrowers: int = 0
 
-    async def take(self) -> None:
+    async def __aenter__(self) -> None:
         slots = self.slots
-        if self.held:
+        if self.held or not self.needed:
             return
         if slots.free and not slots.serving and slots.burst < BURST:
             slots.grant(self)
@@ -60,9 +66,34 @@ class Slot:
         slots.arrivals += 1
         heapq.heappush(slots.queue, (-self.priority, slots.arrivals, turn, self))
         slots.serve_soon()
-        await turn
+        try:
+            await turn
+        except asyncio.CancelledError:
+            self._give_back()  # it may have been granted in the same moment
+            raise
 
-    def give(self) -> None:
+    async def __aexit__(self, kind: object, *_: object) -> None:
+        if kind is not GeneratorExit:  # which says that the event loop is gone
+            self._give_back()
+
+    @asynccontextmanager
+    async def lent(self) -> AsyncIterator[None]:
+        """Let others work while this node only waits: for a person, or for another node."""
+        self.borrowers += 1
+        self._give_back()
+        try:
+            yield
+        except Exception:
+            await self._take_back()
+            raise
+        await self._take_back()
+
+    async def _take_back(self) -> None:
+        self.borrowers -= 1
+        if not self.borrowers:
+            await self.__aenter__()
+
+    def _give_back(self) -> None:
         if self.held:
             self.held, self.slots.burst = False, 0
             self.slots.free += 1

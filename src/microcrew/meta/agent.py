@@ -12,8 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from microcrew.engine.plan import plan_alone
-from microcrew.engine.toolset import by_name, listed
+from microcrew.graph.plan import plan_alone
 from microcrew.meta.conductor import Conductor
 from microcrew.meta.saving import save_plan
 from microcrew.meta.toolbox import Toolbox
@@ -24,6 +23,7 @@ from microcrew.records.events import Event
 from microcrew.result import Result
 from microcrew.runner import Run
 from microcrew.toolkits import Files, Web
+from microcrew.tools.toolset import by_name, listed
 
 if TYPE_CHECKING:
     from microcrew.stores import Store
@@ -110,4 +110,4 @@ class MetaAgent:
 
         shared = ("max_concurrency", "budget", "store", "verbose", "on_event", "on_question")
         settings = {name: getattr(self, name) for name in shared}
-        return Run(plan_alone(node), query, run_id, resume, answers=answers, on_result=keep, **settings)
+        return Run(plan_alone(node), node.name, query, run_id, resume, answers=answers, on_result=keep, **settings)

@@ -9,15 +9,15 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence, Sized
 from typing import Any
 
-from microcrew.engine.node import Node
 from microcrew.engine.react import react
 from microcrew.engine.scope import Scope, Upstream
-from microcrew.engine.toolset import Delegate
+from microcrew.engine.tool_use import delegate
+from microcrew.graph.node import Node
 from microcrew.meta import prompts
 from microcrew.meta.sandbox import MODULES
 from microcrew.meta.source import NAME, Source, read_source
 from microcrew.meta.toolbox import Toolbox
-from microcrew.meta.written import Calls, Own, Refused, reachable, value_of
+from microcrew.meta.written import Calls, MetaTool, Refused, reachable, value_of
 from microcrew.records.errors import ToolError
 from microcrew.records.messages import Message
 from microcrew.tools.tool import Tool, tool
@@ -30,7 +30,7 @@ ACTIONS = {
 }
 
 
-class Bench:
+class Workshop:
     """One worker's toolkit of written tools, for one run.
 
     It follows from recorded calls alone: what the toolbox held when the run began, and what the workers `before` this
@@ -57,7 +57,7 @@ class Bench:
     async def make_tool(self, calls: Calls, name: str, purpose: str) -> str:
         if not NAME.fullmatch(name) or keyword.iskeyword(name):
             raise ToolError(f"{name!r} can't name a Python function. Give a name such as count_words.")
-        if name in (*self.granted, *ACTIONS, *calls.scope.plan.node._toolset()):
+        if name in (*self.granted, *ACTIONS, *calls.scope.plan.node.toolset()):
             raise ToolError(f"There is a tool named {name} already. Call it, or choose another name.")
         if name in self.hopeless:
             raise ToolError(f"{name} could not be made to work. Do without it, or say that you can't.")
@@ -102,7 +102,7 @@ def present(history: Sequence[Changes]) -> dict[str, Source]:
     return {name: source for name, source in latest.items() if source}
 
 
-class _Action(Own):
+class _Action(MetaTool):
     def __init__(self, work: Callable[..., Awaitable[str]]) -> None:
         description, *names = ACTIONS[work.__name__]
         properties = {name: {"type": "string"} for name in names}
@@ -110,7 +110,7 @@ class _Action(Own):
             work.__name__, description, {"type": "object", "properties": properties, "required": names}, work
         )
 
-    async def _within(self, scope: Scope, number: int, arguments: dict[str, Any]) -> Any:
+    async def run_within(self, scope: Scope, number: int, arguments: dict[str, Any]) -> Any:
         return await self.fn(Calls(scope, number), *(arguments[name] for name in self.parameters["required"]))
 
 
@@ -119,37 +119,37 @@ class _Toolmaker(Node):
 
     kind = "agent"
 
-    def __init__(self, bench: Bench, wanted: str, purpose: str, code: str, problem: str) -> None:
+    def __init__(self, workshop: Workshop, wanted: str, purpose: str, code: str, problem: str) -> None:
         super().__init__("Toolmaker")
-        self.bench, self.wanted, self.purpose, self.code, self.problem = bench, wanted, purpose, code, problem
+        self.workshop, self.wanted, self.purpose, self.code, self.problem = workshop, wanted, purpose, code, problem
 
     async def work_for(self, calls: Calls) -> None:
         self.others = reachable(calls.scope)
-        await Delegate(self, None, "")._within(calls.scope, calls.number, {"message": self.purpose})
+        await delegate(calls.scope, self, self.purpose)
 
-    async def _execute(self, scope: Scope, upstream: Upstream) -> str:
-        bench, name, code, problem, calls = self.bench, self.wanted, self.code, self.problem, Calls(scope, 0)
-        rules = Message("system", prompts.toolmaker(self.others, bool(bench.box._runner.venv)))
-        while not code or bench.repairs[name] < bench.max_repairs:
-            bench.repairs[name] += bool(code)
+    async def execute(self, scope: Scope, upstream: Upstream) -> str:
+        workshop, name, code, problem, calls = self.workshop, self.wanted, self.code, self.problem, Calls(scope, 0)
+        rules = Message("system", prompts.toolmaker(self.others, bool(workshop.box._runner.venv)))
+        while not code or workshop.repairs[name] < workshop.max_repairs:
+            workshop.repairs[name] += bool(code)
             reply = await react(scope, [rules, Message("user", prompts.write(name, self.purpose, code, problem))], 1)
             code = _code_in(reply, name)
             try:
                 source = read_source(code, name)
                 if source.code == source.text:
                     raise ToolError(f"There is no example. After the function, call {name} with example inputs.")
-                await bench.box._runner.try_out(calls, source, self.others)
+                await workshop.box._runner.try_out(calls, source, self.others)
             except Refused:
                 raise
             except ToolError as error:
                 problem = str(error)
             else:
-                await bench.change(calls, name, source)
+                await workshop.change(calls, name, source)
                 return source.text
-        bench.hopeless.add(name)
-        if name in bench.sources:
-            await bench.change(calls, name, None)
-        raise ToolError(f"{name} still fails after {bench.max_repairs} repairs, and is removed. {problem}")
+        workshop.hopeless.add(name)
+        if name in workshop.sources:
+            await workshop.change(calls, name, None)
+        raise ToolError(f"{name} still fails after {workshop.max_repairs} repairs, and is removed. {problem}")
 
 
 def _code_in(reply: str, tool_name: str) -> str:

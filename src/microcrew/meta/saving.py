@@ -21,7 +21,7 @@ from microcrew.tools.tool import Tool
 def save_plan(spec: CrewSpec, crew: Crew, box: Toolbox | None, path: Path) -> None:
     """Each agent keeps the tools that it had in the end, but for the tool maker. With no `box`, one is made."""
     agents, unnamed = [], set()
-    held = {agent.name: agent._toolset() for agent in crew.agents}
+    held = {agent.name: agent.toolset() for agent in crew.agents}
     path.parent.mkdir(parents=True, exist_ok=True)
     for agent in spec.agents:
         entries: list[Any] = []

@@ -9,13 +9,14 @@ from datetime import datetime
 from typing import Any
 
 from microcrew import bridge
-from microcrew.engine.routine import Routine, use_tool
+from microcrew.engine.calls import AskPerson, RunFunction
+from microcrew.engine.function import Function
 from microcrew.engine.scope import Scope
-from microcrew.engine.step import Step
+from microcrew.engine.tool_use import EngineTool, use_tool
 from microcrew.meta import sandbox
 from microcrew.meta.source import Source
 from microcrew.meta.venv import PACKAGE, Venv
-from microcrew.records.calls import Ask, StepCall, ToolResult, approves
+from microcrew.records.calls import ToolResult, approves
 from microcrew.records.errors import ToolError
 from microcrew.records.messages import ToolCall
 from microcrew.tools.tool import Tool, tool
@@ -25,12 +26,12 @@ class Refused(ToolError):
     """A source or an install was not allowed, or the install failed. Rewriting the code is not the cure."""
 
 
-class Own(Routine):
-    """One of this package's routines. Written code can't call these, so it can't recurse or make tools."""
+class MetaTool(EngineTool):
+    """One of this package's engine tools. Written code can't call these, so it can't recurse or make tools."""
 
 
 class Calls:
-    """The calls that a routine makes on the way, each through the seam and with an id of its own."""
+    """The calls that an engine tool makes on the way, each through the seam and with an id of its own."""
 
     def __init__(self, scope: Scope, number: int) -> None:
         self.scope, self.number, self.made = scope, number, 0
@@ -43,8 +44,8 @@ class Calls:
 
 def reachable(scope: Scope) -> dict[str, Tool]:
     """What written code may call: the other tools of the agent that uses it."""
-    held = scope.plan.node._toolset()
-    return {name: one for name, one in held.items() if not (isinstance(one, Own) or source_of(one))}
+    held = scope.plan.node.toolset()
+    return {name: one for name, one in held.items() if not (isinstance(one, MetaTool) or source_of(one))}
 
 
 def source_of(one: Tool) -> Source | None:
@@ -102,7 +103,7 @@ class Runner:
     async def in_sandbox(self, calls: Calls, source: Source, arguments: dict[str, Any]) -> Any:
         """A resumed run executes the code again, so its clock and its random numbers come from the journal."""
         others = reachable(calls.scope)
-        now = await calls.scope.perform(StepCall(calls.scope.path, (calls.number,), {}), Step(_now))
+        now = await calls.scope.perform(RunFunction(calls.scope.path, (calls.number,), {}, Function("now", _now)))
         steps = sandbox.steps(source, arguments, self.seconds, self.max_bytes, others, datetime.fromisoformat(now))
         try:
             got = await bridge.call(next, steps)
@@ -119,7 +120,8 @@ class Runner:
         assert venv
         if not venv.mark(source).exists():
             question = f"Run this code outside the sandbox, with all your rights?\n\n{source.text}"
-            if not approves(answer := await calls.scope.perform(Ask(calls.scope.path, question, approval=True))):
+            answer = await calls.scope.perform(AskPerson(calls.scope.path, question, is_approval=True))
+            if not approves(answer):
                 raise Refused(f"The user refused to run the code of {source.name}. They said: {answer}")
             venv.approve(source)
 
@@ -138,12 +140,12 @@ class Runner:
             installed.append(package)
 
 
-class _Reaching(Own):
+class _Reaching(MetaTool):
     def __init__(self, runner: Runner, source: Source, plain: Tool) -> None:
         super().__init__(plain.name, plain.description, plain.parameters, plain.fn)
-        self._arguments, self.runner, self.source = plain._arguments, runner, source
+        self.reader, self.runner, self.source = plain.reader, runner, source
 
-    async def _within(self, scope: Scope, number: int, arguments: dict[str, Any]) -> Any:
+    async def run_within(self, scope: Scope, number: int, arguments: dict[str, Any]) -> Any:
         run = self.runner.in_venv if self.runner.needs_venv(self.source) else self.runner.in_sandbox
         value = await run(Calls(scope, number), self.source, arguments)
         return "Done." if value is None else value

@@ -58,7 +58,7 @@ class Models:
                     self._unusable[route] = error
         return self._chains[key]
 
-    def check(self, llms: Iterable[LLMLike]) -> None:
+    def check(self, llms: Iterable[LLMLike], priced: bool = False) -> None:
         """Raise a `ConfigError` before a run starts, if one of its settings could never work."""
         for llm in {id(llm): llm for llm in llms}.values():
             if all(route in self._unusable for route in self.chain(llm)):

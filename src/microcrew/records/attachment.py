@@ -100,7 +100,12 @@ class Attachment:
     def __get_pydantic_core_schema__(cls, *_: Any) -> Any:
         from pydantic_core import core_schema
 
-        as_json = core_schema.plain_serializer_function_ser_schema(cls.as_json, when_used="json")
+        def dump(attachment: Attachment, info: Any) -> Any:
+            """A caller that wants another form than `as_json` gives its own function in the context."""
+            other_form = info.context.get(cls) if isinstance(info.context, dict) else None
+            return (other_form or cls.as_json)(attachment)
+
+        as_json = core_schema.plain_serializer_function_ser_schema(dump, info_arg=True, when_used="json")
         return core_schema.no_info_plain_validator_function(cls.from_json, serialization=as_json)
 
 

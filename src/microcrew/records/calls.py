@@ -1,4 +1,4 @@
-"""The calls that cross the `perform` seam, and what they give back."""
+"""Where a call is made, what it gives back, what it may cost, and what it asks of a person."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from microcrew.records.attachment import Attachment
 from microcrew.records.errors import ConfigError
 
 # Where a node runs: names from the top down. A number after a name is that node's
@@ -14,43 +15,12 @@ Path = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
-class ToolUse:
-    """Run one of the node's tools. Gives a `ToolResult`."""
-
-    path: Path
-    name: str
-    arguments: dict[str, Any]
-    id: str = ""
-    approve: bool = False
-
-
-@dataclass(frozen=True)
-class StepCall:
-    """Run a step's function. Gives its value."""
-
-    path: Path
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Ask:
-    """Put a question to a person. Gives the answer's text."""
-
-    path: Path
-    text: str
-    approval: bool = False
-
-
-Call = Any
-
-
-@dataclass(frozen=True)
 class ToolResult:
     """A tool's result as text, whole."""
 
     text: str
     failed: bool = False
+    attachments: tuple[Attachment, ...] = ()  # the text names each
 
 
 @dataclass(frozen=True)
@@ -70,6 +40,7 @@ class Budget:
     tokens: int | None = None
     requests: int | None = None
     seconds: float | None = None
+    dollars: float | None = None
 
     def __post_init__(self) -> None:
         for name, limit in vars(self).items():

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from enum import Enum
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from microcrew.records.attachment import Attachment
+from microcrew.records.attachment import JSON_KEY, Attachment
+from microcrew.records.errors import GraphError
 from microcrew.records.events import KINDS, Event, RunFinished
+from microcrew.records.showing import show
+from microcrew.records.showing import valid_unicode as valid_unicode
 
 if TYPE_CHECKING:
     from pydantic import TypeAdapter, ValidationError
@@ -18,21 +20,11 @@ T = TypeVar("T")
 
 
 def as_text(value: Any) -> str:
-    """A string as it is, anything else as JSON, or failing that as it prints."""
-    if isinstance(value, Enum):
-        value = value.value
-    if not isinstance(value, str):
-        try:
-            plain = jsonable(value)
-        except RecursionError:  # it holds itself
-            plain = str(value)
-        value = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
-    return valid_unicode(value)
-
-
-def valid_unicode(text: str) -> str:
-    """Join split surrogate pairs and replace lone halves, which no encoder accepts."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    """A value as a model would be shown it. This never fails: what no model can be shown stands as it prints."""
+    try:
+        return show(value, [])
+    except GraphError:
+        return str(value)
 
 
 def clip(text: str, limit: int) -> str:
@@ -57,9 +49,24 @@ def jsonable(value: Any) -> Any:
     from pydantic_core import to_jsonable_python
 
     try:
-        return to_jsonable_python(value, fallback=str)
+        return to_jsonable_python(value, fallback=_without_json)
     except ValueError:  # bytes that are not text, or an object that holds itself
         return str(value)
+
+
+def _without_json(value: Any) -> Any:
+    return value.as_json() if isinstance(value, Attachment) else str(value)
+
+
+def with_attachments(value: Any) -> Any:
+    """Plain JSON, with the attachments that `jsonable` wrote into it as they were."""
+    if isinstance(value, list):
+        return [with_attachments(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if JSON_KEY in value:
+        return Attachment.from_json(value)
+    return {key: with_attachments(item) for key, item in value.items()}
 
 
 def strict_json(value: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
+from microcrew.records.attachment import Attachment
 from microcrew.records.calls import Path, Question
 from microcrew.records.messages import Message, Reply, ToolSpec
 from microcrew.records.sketch import Sketch
@@ -94,6 +95,7 @@ class ToolFinished(Event):
     result: str
     failed: bool = False
     reused: bool = False
+    attachments: tuple[Attachment, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -173,6 +175,14 @@ class Notice(Event):
 @dataclass(frozen=True)
 class Asked(Event):
     kind = "asked"
+    question: Question
+
+
+@dataclass(frozen=True)
+class Answered(Event):
+    """A person has answered what was `Asked`."""
+
+    kind = "answered"
     question: Question
 
 

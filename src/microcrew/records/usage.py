@@ -71,6 +71,7 @@ class Usage:
         return self.requests if self.total_tokens is None else self.uncounted
 
 
+NOTHING = Usage()
 UNREPORTED = Usage(None, None, 1, None, None)  # one request of which the service said nothing
 
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection
+import inspect
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from microcrew.records.calls import Call, Path, StepCall
-from microcrew.records.messages import ModelRequest
-from microcrew.runtime.keys import code_of, content_of, digest, request_of, unique
-from microcrew.runtime.outcomes import dump_outcome, load_outcome
+from microcrew.engine.calls import MISSING, Call
+from microcrew.records.calls import Path
+from microcrew.runtime.content import Objects
+from microcrew.runtime.keys import Key, NodeKeys, RunKeys
 
-MISSING: Any = object()
+T = TypeVar("T")
 
 
 class Keeper(Protocol):
@@ -21,9 +22,24 @@ class Keeper(Protocol):
 
     outcomes: dict[str, str]
 
-    def record(self, key: str, outcome: str) -> None: ...
+    def record(self, key: str, outcome: str | None) -> None:
+        """None erases it."""
 
-    def erase(self, key: str) -> None: ...
+    async def flush(self) -> None:
+        """Return once all that was recorded is safe."""
+
+
+class Unfinished(NamedTuple):
+    """A call whose thread went on after it was cancelled. A thread can't be stopped, so its work must not be redone."""
+
+    call: Call[Any]
+    thread: Future[Any]
+
+    def outcome(self) -> Any:
+        """`MISSING` if it failed, or has only given async work that never ran."""
+        if self.thread.exception() or inspect.isawaitable(self.thread.result()):
+            return MISSING
+        return self.thread.result()
 
 
 @dataclass
@@ -32,79 +48,103 @@ class Recorded:
 
     outcomes: dict[str, Any] = field(default_factory=dict)
     contents: dict[str, str] = field(default_factory=dict)  # of steps' values when recorded, to notice a mutation
-    made: dict[int, tuple[Any, str]] = field(default_factory=dict)  # by id: steps' objects, and their stand-ins
+    objects: Objects = field(default_factory=Objects)
+    unfinished: dict[str, Unfinished] = field(default_factory=dict)
 
     def copy(self) -> Recorded:
-        return Recorded(dict(self.outcomes), dict(self.contents), dict(self.made))
+        return Recorded(dict(self.outcomes), dict(self.contents), Objects(self.objects), dict(self.unfinished))
+
+
+@dataclass(slots=True)
+class _Calls:
+    """The calls of one node that is at work."""
+
+    keys: NodeKeys
+    latest: list[Key] = field(default_factory=list)  # its last call, or last attempts at an answer
+    attempting: bool = False
 
 
 class Journal:
-    """One run's view of what is recorded, in memory and in a store."""
+    """One run's view of what is recorded, in memory and with a keeper."""
 
-    def __init__(self, recorded: Recorded, stored: Keeper | None = None, rerun: Collection[str] = ()) -> None:
-        self.recorded, self.stored, self.rerun = recorded, stored, rerun
-        self._asked: Counter[str] = Counter()
-        self._latest: dict[Path, tuple[bool, list[str]]] = {}  # each node's last call, or last model calls in a row
-        self._code: dict[Any, str] = {}
+    def __init__(
+        self,
+        recorded: Recorded,
+        keeper: Keeper | None,
+        rerun: Collection[str],
+        model_identity: Callable[[Any], str],
+        key_format: int,
+    ) -> None:
+        self.recorded, self.keeper, self.rerun = recorded, keeper, rerun
+        self._keys = RunKeys(model_identity, recorded.objects, key_format)
+        self.old_keys_only = False  # for a journal that goes on in format 1
+        self._nodes: dict[Path, _Calls] = {}
 
-    def key(self, call: Call, by: Any, model: str) -> str:
-        """A hash of the node's path and the request, and how often the node has made that request before."""
-        if isinstance(call, StepCall):
-            if by not in self._code:
-                self._code[by] = digest(code_of(by.fn))
-            request = ["step", self._code[by], self._content([call.args, sorted(call.kwargs.items())])]
-        else:
-            request = request_of(call, model)
-        base = digest([call.path, request])
-        self._asked[base] += 1
-        key = f"{base}-{self._asked[base]}"
-        to_model, (after_model, keys) = isinstance(call, ModelRequest), self._latest.get(call.path, (False, []))
-        self._latest[call.path] = (to_model, [*keys, key] if to_model and after_model else [key])
+    def key(self, call: Call[Any], key_path: Path) -> Key:
+        node = self._nodes.get(call.path)
+        if node is None:
+            node = self._nodes[call.path] = _Calls(NodeKeys(self._keys, call.path, key_path))
+        key = node.keys.key(call)
+        if self.old_keys_only:
+            key = Key(key.old_name or key.name)
+        if not (node.attempting and call.is_attempt_at_answer()):
+            node.latest.clear()
+        node.attempting = call.is_attempt_at_answer()
+        node.latest.append(key)
         return key
 
-    def replay(self, key: str, call: Call, by: Any) -> Any:
+    def replay(self, key: Key, call: Call[Any]) -> Any:
         """The recorded outcome, or `MISSING`."""
         if self.rerun and any(part in self.rerun for part in call.path):
             self._forget(key)  # or it would be replayed if this run stopped before making the call again
             return MISSING
-        if self.stored and key in self.stored.outcomes:
+        if (text := self._kept_text(key)) is not None:
             with suppress(ValueError):
-                return self.keep(key, call, load_outcome(call, by, self.stored.outcomes[key]))
-        outcome = self.recorded.outcomes.get(key, MISSING)
-        if outcome is MISSING or (isinstance(call, StepCall) and self.recorded.contents[key] != self._content(outcome)):
+                return self._remember(key, call, call.load(text))
+        outcome = self.recorded.outcomes.get(key.name, MISSING)
+        if outcome is MISSING:
             return MISSING
-        return self.record(key, call, by, outcome) if self.stored else outcome
+        if call.mutable_outcome and self.recorded.contents[key.name] != self.recorded.objects.digest(outcome):
+            return MISSING
+        return self.record(key, call, outcome) if self.keeper else outcome
 
-    def record(self, key: str, call: Call, by: Any, outcome: Any) -> Any:
+    def record(self, key: Key, call: Call[T], outcome: T) -> T:
         """Returns the outcome as a replay will give it, so that a resumed run and an unbroken one agree."""
-        if not self.stored:
-            return self.keep(key, call, outcome)
-        text = dump_outcome(call, by, outcome)
-        outcome = self.keep(key, call, load_outcome(call, by, text) if isinstance(call, StepCall) else outcome)
-        self.stored.record(key, text)  # after keep: if the disk is full, `resume=result` still has it
-        return outcome
+        if self.keeper:
+            text = call.dump(outcome)
+            outcome = call.load(text) if call.mutable_outcome else outcome
+            self.keeper.record(key.name, text)
+        return self._remember(key, call, outcome)
 
     def retract(self, path: Path) -> None:
-        for key in self._latest.pop(path, (False, []))[1]:
+        for key in self._nodes[path].latest if path in self._nodes else ():
             self._forget(key)
 
-    def _forget(self, key: str) -> None:
-        self.recorded.outcomes.pop(key, None)
-        if self.stored:
-            self.stored.erase(key)
+    def close_node(self, path: Path) -> None:
+        self._nodes.pop(path, None)
 
-    def keep(self, key: str, call: Call, outcome: Any) -> Any:
-        self.recorded.outcomes[key] = outcome
-        if isinstance(call, StepCall):
-            content_of(outcome, self._note_made)
-            self.recorded.contents[key] = self._content(outcome)
+    def _kept_text(self, key: Key) -> str | None:
+        if not self.keeper:
+            return None
+        kept = self.keeper.outcomes
+        if key.name not in kept and key.old_name in kept:
+            kept[key.name] = kept.pop(key.old_name)
+            self.keeper.record(key.name, kept[key.name])
+            self.keeper.record(key.old_name, None)
+        return kept.pop(key.name, None)
+
+    def _forget(self, key: Key) -> None:
+        self.recorded.outcomes.pop(key.name, None)
+        self.recorded.unfinished.pop(key.name, None)
+        if self.keeper:
+            self.keeper.record(key.name, None)
+            if key.old_name in self.keeper.outcomes:
+                self.keeper.record(key.old_name, None)
+
+    def _remember(self, key: Key, call: Call[T], outcome: T) -> T:
+        self.recorded.outcomes[key.name] = outcome
+        self.recorded.unfinished.pop(key.name, None)
+        if call.mutable_outcome:
+            self.recorded.objects.note_made(outcome)
+            self.recorded.contents[key.name] = self.recorded.objects.digest(outcome)
         return outcome
-
-    def _note_made(self, value: Any) -> str:
-        self.recorded.made[id(value)] = (value, unique())
-        return ""
-
-    def _content(self, value: Any) -> str:
-        """An object stands in by the call that made it. Nothing is known of any other, so it matches nothing."""
-        made = self.recorded.made
-        return digest(content_of(value, lambda part: made[id(part)][1] if id(part) in made else unique()))

@@ -1,135 +1,92 @@
-"""What makes two calls the same call."""
+"""What makes two calls the same call: the node's place, the request, and how often the node has made it before."""
 
 from __future__ import annotations
 
-import dataclasses
-import dis
-import functools
-import hashlib
-import inspect
-import json
-import os
 from collections.abc import Callable
-from contextlib import suppress
-from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
-from microcrew.records.calls import Ask, ToolUse
-from microcrew.records.codec import jsonable
-from microcrew.records.messages import ModelRequest
+from microcrew.engine.calls import Call
+from microcrew.records.calls import Path
+from microcrew.records.digests import digest, digest_of_text, encode
+from microcrew.records.messages import Message, ModelRequest
+from microcrew.runtime.content import Objects
 
-_VALUE_MODULES = ("datetime", "decimal", "enum", "fractions", "pathlib", "uuid")
-_SCALARS = (str, int, float, bool, bytes, type(None))
-_encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True, default=repr).encode
-
-
-def digest(value: Any) -> str:
-    return hashlib.blake2b(_encode(value).encode(), digest_size=16).hexdigest()
+# Format 1 knew a map's item by its number, and a step by its bytecode.
+KEY_FORMAT = 2
 
 
-def request_of(call: ModelRequest | ToolUse | Ask, model: str) -> Any:
-    """The part of a call that decides its outcome. Stored runs depend on this staying as it is.
+class Key(NamedTuple):
+    name: str
+    old_name: str = ""  # in format 1, for a run that began with that
 
-    A tool's code and description are left out, so that editing a comment never sends an email twice.
-    """
-    if isinstance(call, ModelRequest):
-        messages = [[m.role, m.content, [[c.name, c.arguments] for c in m.tool_calls]] for m in call.messages]
-        return ["model", model, messages, [[t.name, t.description, t.parameters] for t in call.tools], call.schema]
-    return ["tool", call.name, call.arguments] if isinstance(call, ToolUse) else ["ask", call.text]
+    @property
+    def question_id(self) -> str:
+        return digest(self.old_name or self.name)[:12]
 
 
-def content_of(value: Any, stand_in: Callable[[Any], str]) -> Any:
-    """A value as JSON that keeps its types apart. An object with no JSON form is replaced by `stand_in(object)`."""
+class RunKeys:
+    """The keys of one run. `identity` gives all about a model setting that belongs in a key."""
 
-    def walk(part: Any) -> Any:
-        kind = type(part)
-        if kind in _SCALARS:
-            return part
-        if isinstance(part, list | tuple):
-            return [kind.__name__, *map(walk, part)]
-        if isinstance(part, dict):
-            return [kind.__name__, *([walk(key), walk(item)] for key, item in part.items())]
-        if isinstance(part, set | frozenset):
-            return [kind.__name__, *sorted(map(walk, part), key=repr)]
-        if hasattr(kind, "model_fields"):
-            return [kind.__name__, walk(dict(part))]
-        if dataclasses.is_dataclass(kind):
-            return [kind.__name__, *(walk(getattr(part, field.name)) for field in dataclasses.fields(kind))]
-        if any(base.__module__.partition(".")[0] in _VALUE_MODULES for base in kind.__mro__):
-            return [kind.__name__, jsonable(part)]
-        return [stand_in(part)]
-
-    try:
-        return walk(value)
-    except RecursionError:  # it holds itself
-        return [stand_in(value)]
+    def __init__(self, identity: Callable[[Any], str], objects: Objects, key_format: int) -> None:
+        self.identity, self.objects, self.key_format = identity, objects, key_format
+        self.code: dict[tuple[int, int], tuple[Any, str]] = {}  # by the function's id, and the format
+        self.shared: dict[tuple[Path, str], tuple[Any, str]] = {}  # the keyword arguments of a map's latest item
 
 
-def unique() -> str:
-    return os.urandom(8).hex()
+class NodeKeys:
+    """The keys of the calls at one path."""
+
+    def __init__(self, run: RunKeys, path: Path, key_path: Path) -> None:
+        self.run, self.path, self.key_path = run, path, key_path
+        self.counts: dict[str, int] = {}
+        self.encoded: list[str] = []  # the conversation so far
+
+    def key(self, call: Call[Any]) -> Key:
+        base = digest_of_text(f"[{encode(self.key_path)},{call.key(self)}]")
+        count = self.counts[base] = self.counts.get(base, 0) + 1
+        if self.run.key_format == KEY_FORMAT:
+            return Key(f"{base}-{count}")
+        old_base = digest_of_text(f"[{encode(self.path)},{call.key(_Format1(self.run, self.path, self.path))}]")
+        return Key(f"{base}-{count}", f"{old_base}-{count}" if old_base != base else "")
+
+    def model(self, llm: Any) -> str:
+        return encode(self.run.identity(llm))
+
+    def messages(self, request: ModelRequest) -> str:
+        del self.encoded[request.known :]
+        self.encoded += map(_encoded, request.messages[len(self.encoded) :])
+        return f"[{','.join(self.encoded)}]"
+
+    def code(self, fn: Callable[..., Any], key_format: int = KEY_FORMAT) -> str:
+        if (id(fn), key_format) not in self.run.code:
+            from microcrew.runtime.code import Bytecode, Source
+
+            reading = Bytecode() if key_format == 1 else Source()
+            self.run.code[id(fn), key_format] = (fn, encode(digest(reading.of(fn))))
+        return self.run.code[id(fn), key_format][1]
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        named = {name: self._shared(name, value) for name, value in kwargs.items()}
+        return encode([self.run.objects.digest(args), named])
+
+    def _shared(self, name: str, value: Any) -> str:
+        """An input that all of a map's items get is read once, not once for each."""
+        whichever_item = tuple(part for part, key in zip(self.path, self.key_path, strict=True) if part == key)
+        latest = self.run.shared.get((whichever_item, name))
+        if not latest or latest[0] is not value:
+            latest = self.run.shared[whichever_item, name] = (value, self.run.objects.digest(value))
+        return latest[1]
 
 
-def code_of(fn: Callable[..., Any]) -> Any:
-    """What a step's function does. Comments and line numbers don't count.
+class _Format1(NodeKeys):
+    def code(self, fn: Callable[..., Any], key_format: int = 1) -> str:
+        return super().code(fn, key_format)
 
-    That is its code and defaults, the constants that it closes over or reads from `self`, and the same of the
-    functions of its own module that it names.
-    """
-    found: dict[Any, Any] = {}
-    todo: list[Any] = [fn]
-    while todo:
-        fn = todo.pop()
-        if isinstance(fn, functools.partial):
-            found[fn] = _settings([fn.args, fn.keywords])
-            todo.append(fn.func)
-        elif inspect.ismethod(fn):
-            state = getattr(fn.__self__, "__dict__", {})
-            found[fn] = [_constant(state[name]) for name in _only_read(fn.__func__) if name in state]
-            todo.append(fn.__func__)
-        elif not inspect.isfunction(fn):
-            found[id(fn)] = getattr(fn, "__qualname__", type(fn).__qualname__)
-            inner = (getattr(fn, "__wrapped__", None), fn.__call__)
-            todo += [one for one in inner if inspect.isfunction(one) or inspect.ismethod(one)]
-        elif fn not in found:
-            closed, names = _closed_over(fn), _names(fn.__code__)
-            found[fn] = [_code(fn.__code__), _settings([fn.__defaults__, fn.__kwdefaults__]), *map(_constant, closed)]
-            named = [value for name in names if inspect.isfunction(value := fn.__globals__.get(name))]
-            todo += [value for value in named if value.__module__ == fn.__module__]
-            todo += filter(inspect.isfunction, closed)
-    return list(found.values())
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        return encode(self.run.objects.digest([args, sorted(kwargs.items())]))
 
 
-def _settings(value: Any) -> Any:
-    return content_of(value, lambda part: type(part).__name__)
-
-
-def _only_read(fn: Any) -> list[str]:
-    """The attributes and enclosed names that a function uses. Those that it assigns are its state, and don't count."""
-    assigned = [op.argval for op in dis.get_instructions(fn) if op.opname in ("STORE_DEREF", "STORE_ATTR")]
-    return [name for name in (*fn.__code__.co_freevars, *_names(fn.__code__)) if name not in assigned]
-
-
-def _closed_over(fn: Any) -> list[Any]:
-    values, read = [], _only_read(fn) if fn.__closure__ else []
-    for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-        with suppress(ValueError):  # not yet bound
-            values += [cell.cell_contents] if name in read else []
-    return values
-
-
-def _names(code: CodeType) -> list[str]:
-    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
-    return [*code.co_names, *inner]
-
-
-def _code(code: CodeType) -> Any:
-    return [code.co_code.hex(), code.co_names, [_constant(constant) for constant in code.co_consts]]
-
-
-def _constant(value: Any) -> Any:
-    if isinstance(value, CodeType):
-        return _code(value)
-    if isinstance(value, tuple | frozenset):
-        parts = [_constant(part) for part in value]
-        return parts if isinstance(value, tuple) else sorted(parts, key=repr)
-    return value if isinstance(value, (*_SCALARS, complex)) else type(value).__name__
+def _encoded(message: Message) -> str:
+    calls = [[call.name, call.arguments] for call in message.tool_calls]
+    attachments = [attachment.digest for attachment in message.attachments]
+    return encode([message.role, message.content, calls, *attachments])

@@ -1,59 +1,69 @@
-"""Executing calls on this machine."""
+"""The engine that runs a crew in this process."""
 
 from __future__ import annotations
 
 import asyncio
-import functools
-import inspect
 import time
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from microcrew import bridge
-from microcrew.models.client import Models, Notify
-from microcrew.records.calls import Call, Question, StepCall, ToolUse
-from microcrew.records.messages import ModelRequest
+from microcrew.engine.calls import MISSING, Call, Means
+from microcrew.graph.plan import Plan
+from microcrew.models.client import Models
+from microcrew.records.calls import Question
+from microcrew.records.events import Notice
+from microcrew.runtime.engine import Ending, Order
+from microcrew.runtime.inputs import RunInputs
+from microcrew.runtime.journal import Unfinished
+from microcrew.runtime.keys import Key
 from microcrew.runtime.runtime import Runtime
 
+T = TypeVar("T")
 
-async def execute(call: Call, by: Any, models: Models, notify: Notify) -> Any:
-    """Really make a call. `notify(kind, *fields)` gets the events that happen on the way, such as retries."""
-    if isinstance(call, ModelRequest):
-        return await models.complete(by, call, notify)
-    if isinstance(call, ToolUse):
-        return await by.attempt(call.arguments)
-    assert isinstance(call, StepCall)
-    return await bridge.call(by.fn, *call.args, **call.kwargs)
+TOOLS_PER_SLOT = 2  # tool calls at work in the whole run, for each node that may be
+
+
+class LocalEngine:
+    earlier_inputs: RunInputs | None = None
+
+    def check(self, order: Order, plans: list[Plan]) -> None:
+        self.models = Models(order.deltas)
+        llms = [plan.llm for plan in plans if plan.node.uses_model]
+        self.models.check(llms, priced=order.budget.dollars is not None)
+
+    async def conduct(self, order: Order) -> Ending:
+        return await LocalRuntime(order, self.models).conduct()
 
 
 class LocalRuntime(Runtime):
-    """A run in this process."""
-
-    models: Models
-    person: Callable[[Question], Awaitable[Any]]
+    def __init__(self, order: Order, models: Models) -> None:
+        super().__init__(order, models)
+        self._tool_slots = asyncio.Semaphore(TOOLS_PER_SLOT * order.max_concurrency)
 
     def now(self) -> float:
         return time.time()
 
-    def model_of(self, llm: Any) -> tuple[str, str]:
-        first = self.models.chain(llm)[0]
-        return first.name, first.identity
+    async def make(self, call: Call[T], key: Key) -> T:
+        def left_running(thread: Future[Any]) -> None:
+            self.journal.recorded.unfinished[key.name] = Unfinished(call, thread)
 
-    async def execute(self, call: Call, by: Any, key: str) -> Any:
-        work = execute(call, by, self.models, lambda kind, *fields: self.emit(kind, call.path, *fields))
-        if isinstance(call, ModelRequest) or inspect.iscoroutinefunction(by.fn):
-            return await work
-        task = asyncio.create_task(work)
-        try:
-            return await asyncio.shield(task)
-        except asyncio.CancelledError:
-            task.add_done_callback(functools.partial(self._keep_late, key, call))
-            raise
+        return await call.make(Means(self.models, self._tool_slots, self.emitter(call.path), left_running))
 
-    def _keep_late(self, key: str, call: Call, task: asyncio.Task[Any]) -> None:
-        """A thread can't be stopped. If it finishes after its run has, `resume=` must not do its work again."""
-        if not task.cancelled() and not task.exception():
-            self.journal.keep(key, call, task.result())
+    async def recall(self, call: Call[Any], key: Key) -> Any:
+        outcome = self.journal.replay(key, call)
+        unfinished = self.journal.recorded.unfinished.get(key.name)
+        if outcome is not MISSING or not unfinished:
+            return outcome
+        if not unfinished.thread.done():
+            self.emit(Notice, call.path, "A call of the interrupted run is still at work, and is waited for.")
+            await bridge.wait_for(unfinished.thread)
+        outcome = unfinished.outcome()
+        return outcome if outcome is MISSING else self.journal.record(key, call, outcome)
 
     async def ask(self, question: Question) -> Any:
-        return await self.person(question)
+        return await self.order.person(question) if self.order.person else None
+
+    async def compute(self, fn: Callable[[], T]) -> T:
+        return await bridge.result_of(bridge.start(fn))

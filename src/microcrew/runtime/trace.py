@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from microcrew.records import events
 from microcrew.records.calls import Path, address
@@ -13,6 +13,12 @@ from microcrew.records.messages import Message
 from microcrew.records.sketch import Sketch
 from microcrew.records.usage import Usage
 
+if TYPE_CHECKING:
+    import typing_extensions
+
+    OutputT = typing_extensions.TypeVar("OutputT", default=Any)  # a default needs Python 3.13 at run time
+else:
+    OutputT = TypeVar("OutputT")
 E = TypeVar("E", bound=Event)
 _WORST_FIRST: tuple[Status, ...] = ("failed", "cancelled", "paused", "pending", "done", "skipped")
 
@@ -29,12 +35,21 @@ class ToolRecord:
 
 
 @dataclass(frozen=True)
-class NodeResult:
-    """How one node did. `rounds` and `satisfied` are a loop's: one that is not satisfied reached `max_rounds`."""
+class ItemFailure:
+    """An item of a map that failed."""
+
+    index: int
+    item: Any
+    error: str
+
+
+@dataclass(frozen=True)
+class NodeResult(Generic[OutputT]):
+    """How one node did. `rounds` and `satisfied` are a loop's, and `failures` a map's."""
 
     name: str
     status: Status = "pending"
-    output: Any = None
+    output: OutputT = None  # type: ignore[assignment]
     error: str = ""
     usage: Usage = field(default_factory=Usage)
     seconds: float = 0.0
@@ -42,7 +57,8 @@ class NodeResult:
     messages: list[Message] = field(default_factory=list, repr=False)
     tool_calls: list[ToolRecord] = field(default_factory=list, repr=False)
     rounds: int = field(default=0, repr=False)
-    satisfied: bool = field(default=False, repr=False)
+    satisfied: bool = field(default=False, repr=False)  # False if it reached `max_rounds`
+    failures: list[ItemFailure] = field(default_factory=list, repr=False)
 
 
 class Trace:
@@ -53,6 +69,7 @@ class Trace:
         self.graph = Sketch("", "crew")
         self._by_path: dict[Path, list[Event]] = {}
         self._indexed = 0
+        self._failed: list[events.ItemFinished] = []
         self._chains: dict[str, list[tuple[Sketch, ...]]] = {}
         for event in past:
             self.add(event)
@@ -63,6 +80,8 @@ class Trace:
         self.events.append(event)
         if isinstance(event, events.RunStarted):
             self.graph, self._chains = event.graph, {}
+        elif isinstance(event, events.ItemFinished) and event.status == "failed":
+            self._failed.append(event)
         elif isinstance(event, events.Planned):
             self.graph, self._chains = _graft(self.graph, address(event.path), event.graph), {}
 
@@ -122,10 +141,17 @@ class Trace:
                     calls[event.call_id] = ToolRecord(event.name, calls[event.call_id].arguments, *outcome)
                 case events.RoundFinished():
                     result = replace(result, rounds=event.round, satisfied=event.satisfied)
+                case events.MapStarted():
+                    result = replace(result, failures=self._failed_items(path))
                 case events.NodeFinished():
                     ending = ("status", "output", "error", "usage", "seconds", "reused")
                     result = replace(result, **{name: getattr(event, name) for name in ending})
         return replace(result, messages=messages + reply, tool_calls=list(calls.values()))
+
+    def _failed_items(self, path: Path) -> list[ItemFailure]:
+        ends = [end for end in self._failed if end.path[:-1] == path]
+        failures = [ItemFailure(int(end.path[-1]), end.item, end.error) for end in ends]
+        return sorted(failures, key=lambda failure: failure.index)
 
 
 def _merged(name: str, items: list[NodeResult]) -> NodeResult:
@@ -140,6 +166,7 @@ def _merged(name: str, items: list[NodeResult]) -> NodeResult:
         bool(ran) and all(item.reused for item in ran),
         [message for item in items for message in item.messages],
         [call for item in items for call in item.tool_calls],
+        failures=[failure for item in items for failure in item.failures],
     )
 
 

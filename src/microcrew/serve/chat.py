@@ -13,11 +13,11 @@ from starlette.exceptions import HTTPException
 
 from microcrew.agent import Agent
 from microcrew.crew import Crew
-from microcrew.engine.plan import make_plan
+from microcrew.graph.plan import make_plan
 from microcrew.records.codec import valid_unicode
 from microcrew.records.events import FellBack, ModelStarted, Retrying, TextDelta
 from microcrew.records.messages import Message
-from microcrew.runtime.session import as_messages, shortened
+from microcrew.runtime.inputs import as_messages, shortened
 from microcrew.serve.job import Job
 from microcrew.serve.service import Order, Service
 

@@ -22,7 +22,7 @@ from microcrew.remote import hops
 from microcrew.result import Result
 from microcrew.runner import Inputs
 from microcrew.serve.job import Job
-from microcrew.stores import Store, StoredRun
+from microcrew.stores import Store
 
 MAX_RUNS = 256  # in flight, counting those that wait for their turn in a conversation
 MAX_KEPT = 500  # with no store: the paused runs kept in memory, and as many that have ended
@@ -107,7 +107,9 @@ class Service:
             return self.crew.on_event and self.crew.on_event(event)
 
         resume = earlier.result if earlier else None
-        run = self.crew._run(order.inputs, run_id=job.run_id, resume=resume, answers=order.answers, session=session)
+        run = self.crew.prepare_run(
+            order.inputs, run_id=job.run_id, resume=resume, answers=order.answers, session=session
+        )
         run.store, run.turns, run.verbose, run.on_event = self.store, order.turns, False, hear
         run.on_question = lambda _: None  # nobody is at this terminal, so the run pauses
         run.on_result = lambda result, _: setattr(job, "result", result)
@@ -159,7 +161,7 @@ class Service:
         if job.end and job.questions:
             job.events.append(end := replace(job.end, status="cancelled", questions=(), time=time.time()))
             if self.store:
-                with closing(StoredRun(self.store, job.run_id)) as stored:
+                with closing(self.store.claim(job.run_id)) as stored:
                     stored.end(end)
             else:
                 self._keep(job)

@@ -13,16 +13,30 @@ from pydantic import TypeAdapter, ValidationError
 
 from microcrew.agent import Agent
 from microcrew.crew import Crew
-from microcrew.engine.flow import Loop, Map
-from microcrew.engine.node import Node
-from microcrew.engine.step import Step
-from microcrew.engine.wiring import When, connect
+from microcrew.engine.typed import Typed
+from microcrew.graph.edges import When, connect
+from microcrew.graph.node import Node
 from microcrew.models.llm import LLM
+from microcrew.nodes.human import Human
+from microcrew.nodes.loop import Loop
+from microcrew.nodes.map import Map
+from microcrew.nodes.step import Step
 from microcrew.records.calls import Budget
 from microcrew.records.codec import as_text
 from microcrew.records.errors import MicrocrewError
 from microcrew.spec.names import CODE, Names
-from microcrew.spec.shape import AgentSpec, AnyNode, CrewSpec, LoopSpec, MapSpec, Place, SpecError, StepSpec, unknown
+from microcrew.spec.shape import (
+    AgentSpec,
+    AnyNode,
+    CrewSpec,
+    HumanSpec,
+    LoopSpec,
+    MapSpec,
+    Place,
+    SpecError,
+    StepSpec,
+    unknown,
+)
 
 
 def build_crew(spec: CrewSpec, tools: Mapping[str, Any] | None = None, *, folder: Path | None = None) -> Crew:
@@ -92,12 +106,14 @@ class _Builder:
         if isinstance(spec, MapSpec):
             with _at("over"):
                 over = self.names.code(spec.over) if spec.over and ":" in spec.over else spec.over
-            with Map(over, spec.name) as each:
+            with Map(over, spec.name, tolerate=spec.tolerate) as each:
                 self.members(spec.map, "map")
             return each
         if isinstance(spec, StepSpec):
             with _at("step"):
                 return Step(self.names.code(spec.step), spec.name)
+        if isinstance(spec, HumanSpec):
+            return Human(spec.name, spec.human, output=self.output(spec, closed))
         from microcrew.remote import Remote
 
         settings = spec.model_dump(include={"name", "description", "token_env"}, exclude_none=True)
@@ -108,25 +124,33 @@ class _Builder:
     def agent(self, spec: AgentSpec, closed: set[str]) -> Agent:
         agent = Agent(spec.name, spec.backstory, spec.task_description, spec.task_expected_output, llm=self.llm(spec))
         agent.max_rounds, agent.timeout = spec.max_rounds, spec.timeout
+        agent.sees = spec.sees
+        with _at("check"):
+            agent.check = self.names.code(spec.check) if spec.check else None
         for index, entry in enumerate(spec.tools):
             with _at("tools", index):
                 agent.tools += contextvars.Context().run(self.names.tools, entry)  # a Remote is no node of the crew
-        with _at("output"):
-            if spec.output and spec.choices:
-                raise SpecError("A router's output is one of its choices. Remove `output` or `choices`.")
-            agent.output = spec.output and self.names.output(spec.output)
-        if spec.choices:
-            if not (choices := [choice for choice in spec.choices if choice not in closed]):
-                raise SpecError(f"All that {spec.name!r} can choose is disabled. Enable one of them.", "choices")
-            agent.output = Literal[*choices]
-            if isinstance(spec.choices, dict):
-                lines = [f"{choice}: {use.strip()}" for choice in choices if (use := spec.choices[choice])]
-                agent.backstory = "\n".join([agent.backstory.rstrip(), *lines]).lstrip()  # where a server caches it
+        agent.output = self.output(spec, closed)
+        if isinstance(spec.choices, dict):
+            lines = [f"{choice}: {use.strip()}" for choice, use in spec.choices.items() if use and choice not in closed]
+            agent.backstory = "\n".join([agent.backstory.rstrip(), *lines]).lstrip()  # where a server caches it
         return agent
+
+    def output(self, spec: AgentSpec | HumanSpec, closed: set[str]) -> Any:
+        if spec.output and spec.choices:
+            raise SpecError("A router's output is one of its choices. Remove `output` or `choices`.", "output")
+        if not spec.choices:
+            with _at("output"):
+                return self.names.output(spec.output) if spec.output else None
+        choices = [choice for choice in spec.choices if choice not in closed]
+        if not choices:
+            raise SpecError(f"All that {spec.name!r} can choose is disabled. Enable one of them.", "choices")
+        return Literal[*choices]
 
     def test(self, value: str, source: Node | None) -> Callable[[Any], Any]:
         """Whether an output is the value that `when` or `until` names, which is read as the source's type."""
-        typed = source._typed if isinstance(source, Agent) else None
+        kind = source.output if isinstance(source, Agent | Human) else None
+        typed = None if kind in (None, str) else Typed(kind)
         words = typed.words if typed else []
         if CODE.fullmatch(value) and value not in words:
             if not callable(predicate := self.names.code(value)):
@@ -145,6 +169,7 @@ class _Builder:
             return bool(output == wanted if typed else _bare(as_text(output)) == _bare(value))
 
         matches.__name__ = value  # its label in a picture
+        vars(matches)["label"] = value  # and in a crew's definition
         return matches
 
 

@@ -43,10 +43,10 @@ class Document:
             raise SpecError(f"{path}: {error.reason} at position {error.position}. Save it as UTF-8 text.") from None
         except yaml.MarkedYAMLError as error:
             marks = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark]
+            context = f" ({error.context}, from line {marks[0]})" if error.context else ""
             raise SpecError(
-                f"{path}:{marks[-1]}: This is not valid YAML: {error.problem}"
-                + f" ({error.context}, from line {marks[0]})" * bool(error.context)
-                + ". Use plain spaces, not tabs or no-break ones, and quote text that starts with { or holds `: `."
+                f"{path}:{marks[-1]}: This is not valid YAML: {error.problem}{context}. "
+                "Use plain spaces, not tabs or no-break ones, and quote text that starts with { or holds `: `."
             ) from None
         if root is None:
             raise SpecError(f"{path} is empty. A crew needs a list of `agents`.")
@@ -72,11 +72,8 @@ class Document:
         if not re.fullmatch(r"tag:yaml.org,2002:(str|int|float|bool|null|seq|map)", node.tag):
             raise self._error(node, f"The tag {node.tag} is not allowed. Remove it, or quote text that starts with !.")
         if isinstance(node, yaml.ScalarNode):
-            return (
-                None
-                if node.style is None and node.value in ("", "~", "null", "Null", "NULL")
-                else valid_unicode(node.value)
-            )
+            is_null = node.style is None and node.value in ("", "~", "null", "Null", "NULL")
+            return None if is_null else valid_unicode(node.value)
         if isinstance(node, yaml.SequenceNode):
             return [self._plain(item, (*place, index), depth + 1) for index, item in enumerate(node.value)]
         return self._mapping(node, place, depth + 1)

@@ -4,15 +4,25 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    model_validator,
+)
 
 from microcrew.records.codec import clip
 from microcrew.records.errors import ConfigError, GraphError
 
 VERSION = 1
-KINDS = ("loop", "map", "step", "remote")  # the key that makes a node something other than an agent
+KINDS = ("loop", "map", "step", "remote", "human")  # the key that makes a node something other than an agent
 SECRETS = ("api_key", "password", "token")
 
 Place = tuple[str | int, ...]  # the keys and indexes that lead to a value
@@ -39,8 +49,11 @@ def unknown(what: str, name: object, valid: Iterable[str], *place: str | int) ->
 
 
 _SEVERAL = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-Name = Annotated[str, Field(min_length=1)]
-Names = Annotated[list[str], _SEVERAL]
+# A block scalar, such as `name: >`, ends with a line break.
+_ONE_LINE = AfterValidator(lambda text: text.rstrip("\n") or text)
+Word = Annotated[str, _ONE_LINE]
+Name = Annotated[str, Field(min_length=1), _ONE_LINE]
+Names = Annotated[list[Word], _SEVERAL]
 
 
 class _Spec(BaseModel, coerce_numbers_to_str=True, allow_inf_nan=False):
@@ -59,8 +72,8 @@ class LLMSpec(_Spec):
     """`LLM`'s arguments, with the key's variable in place of the key."""
 
     model: Name
-    base_url: str | None = None
-    api_key_env: str | None = None
+    base_url: Word | None = None
+    api_key_env: Word | None = None
     temperature: float | None = Field(None, ge=0)
     max_tokens: int | None = Field(None, ge=1)
     timeout: float | None = Field(None, gt=0)
@@ -92,31 +105,52 @@ class AgentSpec(NodeSpec):
     task_expected_output: str = ""
     tools: Annotated[list[ToolEntry], _SEVERAL] = []  # type: ignore[valid-type]
     llm: Annotated[list[Model], _SEVERAL] = []  # type: ignore[valid-type]
-    output: str | None = None
+    output: Word | None = None
     choices: list[Name] | dict[Name, str | None] = []
     max_rounds: int = Field(10, ge=1)
     timeout: float | None = Field(None, gt=0)
+    check: Word | None = None
+    sees: Names | None = None
 
 
 class LoopSpec(NodeSpec):
-    until: str | None = None
+    until: Word | None = None
     max_rounds: int = Field(3, ge=1)
     loop: Nodes
 
 
+def count_or_share(value: Any) -> int | float:
+    """`15` is a count, and `0.05` or `5%` a share."""
+    text = str(value).strip()
+    if text.isdecimal():
+        return int(text)
+    with suppress(ValueError):
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        if 0 <= share <= 1:
+            return share
+    raise SpecError(f"tolerate is {text!r}. Give a count such as 15, or a share such as 0.05 or 5%.")
+
+
 class MapSpec(NodeSpec):
-    over: str | None = None
+    over: Word | None = None
+    tolerate: Annotated[int | float, BeforeValidator(count_or_share)] = 0
     map: Nodes
 
 
+class HumanSpec(NodeSpec):
+    human: str
+    output: Word | None = None
+    choices: list[Name] = []
+
+
 class StepSpec(NodeSpec):
-    step: str
+    step: Word
 
 
 class RemoteSpec(NodeSpec):
-    remote: str
+    remote: Word
     description: str = ""
-    token_env: str | None = None
+    token_env: Word | None = None
 
 
 def _kind(node: Any) -> str:
@@ -129,6 +163,7 @@ AnyNode = Annotated[
     | Annotated[LoopSpec, Tag("<loop>")]
     | Annotated[MapSpec, Tag("<map>")]
     | Annotated[StepSpec, Tag("<step>")]
+    | Annotated[HumanSpec, Tag("<human>")]
     | Annotated[RemoteSpec, Tag("<remote>")],
     Discriminator(_kind),
 ]
@@ -139,6 +174,7 @@ class BudgetSpec(_Spec):
     tokens: int | None = Field(None, ge=0)
     requests: int | None = Field(None, ge=0)
     seconds: float | None = Field(None, ge=0)
+    dollars: float | None = Field(None, ge=0)
 
 
 class CrewSpec(_Spec):

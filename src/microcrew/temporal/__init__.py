@@ -9,6 +9,8 @@ from microcrew.records.errors import require
 
 if TYPE_CHECKING:
     from microcrew.crew import Crew
+    from microcrew.graph.plan import Plan
+    from microcrew.runtime.engine import Engine
 
 __all__ = ["work"]
 
@@ -19,3 +21,11 @@ def work(crew: Crew, engine: str, *, slots: int | None = None) -> None:
     from microcrew.temporal.worker import until_stopped
 
     asyncio.run(until_stopped(crew, engine, slots))
+
+
+async def open_engine(address: str, plan: Plan, run_id: str) -> Engine:
+    """What `engine="temporal://…"` stands for."""
+    require("temporalio", "temporal")
+    from microcrew.temporal.engine import TemporalEngine
+
+    return await TemporalEngine.open(address, plan, run_id)

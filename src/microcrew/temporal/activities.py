@@ -15,16 +15,14 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from temporalio.service import RPCError, RPCStatusCode
 
 from microcrew import bridge
+from microcrew.engine.calls import Call, Means
 from microcrew.models.client import Models
-from microcrew.records.calls import Call, ToolUse, label
+from microcrew.records.calls import ToolResult, label
 from microcrew.records.codec import clip
 from microcrew.records.errors import ConfigError, MicrocrewError, NodeError
-from microcrew.records.messages import ModelRequest
-from microcrew.runtime.local import execute
-from microcrew.runtime.outcomes import dump_outcome
 from microcrew.temporal.connection import query
 from microcrew.temporal.definition import Definition
-from microcrew.temporal.wire import MAX_PAYLOAD, Outcome, Parcel, Start, size, within_limit
+from microcrew.temporal.payloads import MAX_PAYLOAD, Outcome, Start, TextRef, size, within_limit
 
 T = TypeVar("T")
 
@@ -40,7 +38,7 @@ class Activities:
         self._reading = asyncio.Lock()
 
     @activity.defn
-    async def perform(self, fingerprint: str, key: str, request: Parcel) -> Outcome:
+    async def perform(self, fingerprint: str, key: str, request: TextRef) -> Outcome:
         """A call that fails is an outcome too, so that Temporal repeats only the calls whose worker was lost."""
         text = await request.open(self.read)
         # On a loop of its own, so that async code which blocks does not stop the heartbeats.
@@ -48,43 +46,41 @@ class Activities:
         return await _beating(asyncio.wrap_future(made))
 
     @activity.defn
-    async def read(self, parcel: Parcel, offset: int) -> str:
-        shelf = self._shelves.setdefault(parcel.execution, _Shelf(self.client, (parcel.workflow_id, parcel.execution)))
-        return await _beating(shelf.read(parcel.number, offset))
+    async def read(self, ref: TextRef, offset: int) -> str:
+        shelf = self._shelves.setdefault(ref.execution, _Shelf(self.client, (ref.workflow_id, ref.execution)))
+        return await _beating(shelf.read(ref.number, offset))
 
     @activity.defn
-    async def recall(self, run_id: str, execution: str, key: str) -> Outcome:
-        return Outcome(key, (await _beating(self._cached(run_id, execution))).get(key))
+    async def recall(self, run_id: str, execution: str, key: str, old_key: str = "") -> Outcome:
+        outcomes = await _beating(self._cached(run_id, execution))
+        return Outcome(key, outcomes[key] if key in outcomes else outcomes.get(old_key))
 
     async def _make(self, fingerprint: str, key: str, request: str) -> Outcome:
         values = self.definition.values
         events: list[Any] = []
         bridge.inside_run.set(True)
         try:
-            if fingerprint != self.definition.fingerprint:
+            of_format_1 = request.startswith('["fields"')  # whose fingerprint no later release can work out
+            if fingerprint != self.definition.fingerprint and not of_format_1:
                 raise ConfigError(self.definition.mismatch(f"The worker {self.client.identity}", {}))
             text = await self._execute(values.loads(request), events)
             return Outcome(key, text, events=values.dumps(events))
         except Exception as error:
             return Outcome(key, error=values.dumps(_bounded(error)), events=values.dumps(events))
 
-    async def _execute(self, call: Call, events: list[Any]) -> str:
+    async def _execute(self, call: Call[Any], events: list[Any]) -> str:
         plan = self.definition.plan.find(call.path)
-        by: Any = plan.llm if isinstance(call, ModelRequest) else plan.node
-        if isinstance(call, ToolUse):
-            by = plan.node._toolset()[call.name]
+        call = call.bound_to(plan)
+        means = Means(self.models, asyncio.Semaphore(), lambda kind, *fields: events.append((kind.kind, fields)))
         try:
-            outcome = await execute(call, by, self.models, lambda kind, *fields: events.append((kind.kind, fields)))
+            outcome = await call.make(means)
         except Exception as error:
             trace = not isinstance(error, MicrocrewError)
             logging.getLogger("microcrew").warning("%s failed: %s", label(call.path), error, exc_info=trace)
             raise
-        if (
-            size(text := dump_outcome(call, by, outcome)) > MAX_PAYLOAD
-            and isinstance(call, ToolUse)
-            and plan.node._uses_model
-        ):
-            return dump_outcome(call, by, replace(outcome, text=clip(outcome.text, MAX_PAYLOAD // 15)))
+        text = call.dump(outcome)
+        if size(text) > MAX_PAYLOAD and isinstance(outcome, ToolResult) and plan.node.uses_model:
+            text = call.dump(replace(outcome, text=clip(outcome.text, MAX_PAYLOAD // 15)))  # a model sees less anyway
         return within_limit(text, "its result")
 
     async def _cached(self, run_id: str, execution: str) -> dict[str, str | None]:

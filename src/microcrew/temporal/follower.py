@@ -13,30 +13,29 @@ from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
 from microcrew import bridge
-from microcrew.engine.scope import Setting
 from microcrew.records.calls import Question
 from microcrew.records.errors import ConfigError
 from microcrew.records.events import Event, ModelFinished, RunFinished, Status, TextDelta
 from microcrew.records.usage import Usage
-from microcrew.runtime.local import LocalRuntime
+from microcrew.runtime.engine import Ending, Order
 from microcrew.temporal.connection import PATIENCE, Handle, persist, query
 from microcrew.temporal.definition import Definition
 from microcrew.temporal.log import Reader
-from microcrew.temporal.wire import within_limit
+from microcrew.temporal.payloads import within_limit
 
 POLL = (0.02, 0.25)  # seconds between queries: at first, and at most
 
 
 class Follower:
-    def __init__(self, client: Client, definition: Definition, runtime: LocalRuntime, queue: str) -> None:
-        self.client, self.definition, self.runtime, self.queue = client, definition, runtime, queue
+    def __init__(self, client: Client, definition: Definition, order: Order, queue: str) -> None:
+        self.client, self.definition, self.order, self.queue = client, definition, order, queue
         self.began = self.heard = time.time()
         self.usage = Usage()
         self.warned = False
         self.tasks: dict[str, asyncio.Task[Any]] = {}  # by child or question
         self.ending: asyncio.Future[tuple[RunFinished, Exception | None, dict[int, Any]]] = asyncio.Future()
 
-    async def follow(self, handle: Handle, setting: Setting) -> RunFinished:
+    async def follow(self, handle: Handle) -> Ending:
         """To the run's end. Cancelling this cancels the run; any other way of leaving lets it go on."""
         self._spawn("", self._read_root(handle))
         try:
@@ -46,13 +45,14 @@ class Follower:
                 with suppress(RPCError):
                     await handle.cancel(rpc_timeout=PATIENCE)
                 if not (await asyncio.wait([self.ending], timeout=bridge.GRACE / 2))[0]:
-                    return self._cut_short("cancelled", "")
-            end, self.runtime.cause, received = self.ending.result()
-            setting.received.update({self.definition.plans[n].node: sections for n, sections in received.items()})
+                    return Ending(self._cut_short("cancelled", ""))
+            end, cause, received = self.ending.result()
+            for number, sections in received.items():
+                self.order.environment.received[self.definition.plans[number].node] = sections
             with suppress(RPCError, WorkflowFailureError, TimeoutError, asyncio.CancelledError):
                 await handle.signal("release", rpc_timeout=PATIENCE)  # failing this, it closes by itself
                 await asyncio.wait_for(handle.result(), 2 if end.status in ("done", "failed") else 0)
-            return end
+            return Ending(end, cause)
         finally:
             for task in self.tasks.values():
                 task.cancel()
@@ -117,14 +117,14 @@ class Follower:
     def _tell(self, event: Event) -> None:
         if isinstance(event, ModelFinished) and not event.reused:
             self.usage += event.reply.usage
-            if self.runtime.models.deltas and (text := event.reply.message.content):
+            if self.order.deltas and (text := event.reply.message.content):
                 self._tell(TextDelta(event.run_id, event.node, event.time, event.path, text))
-        for listener in self.runtime.listeners:
-            listener(event)
+        self.order.tell(event)
 
     async def _answer(self, handle: Handle, question: Question) -> None:
-        answer = self.runtime.answers.pop(question.id, None)
-        answer = await self.runtime.ask(question) if answer is None else answer
+        answer = self.order.answers.pop(question.id, None)
+        if answer is None and self.order.person:
+            answer = await self.order.person(question)
         text = within_limit(self.definition.values.dumps(answer, strict=False), "The answer")
         with suppress(RPCError):  # the workflow has closed
             await persist(lambda: handle.signal("mail", args=[question.id, text]))
@@ -134,10 +134,10 @@ class Follower:
             self.warned = True
             logging.getLogger("microcrew").warning(
                 "The run %s waits for a worker of this crew on the task queue %r (%s). Run `microcrew worker`.",
-                *(self.runtime.run_id, self.queue, error),
+                *(self.order.run_id, self.queue, error),
             )
 
     def _cut_short(self, status: Status, error: str) -> RunFinished:
         """The end of a run whose workflow has not reported one, from the events that did arrive."""
         now = time.time()
-        return RunFinished(self.runtime.run_id, None, now, (), status, None, error, now - self.began, self.usage)
+        return RunFinished(self.order.run_id, None, now, (), status, None, error, now - self.began, self.usage)

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from microcrew.records.events import Event
+from microcrew.temporal.payloads import PAGE
 from microcrew.temporal.values import Values
-from microcrew.temporal.wire import PAGE
 
 
 class Log:

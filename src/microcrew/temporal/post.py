@@ -15,8 +15,8 @@ from temporalio.exceptions import ActivityError, ChildWorkflowError
 from microcrew.records.calls import Path, Question, label
 from microcrew.records.errors import NodeError
 from microcrew.temporal.log import Log
+from microcrew.temporal.payloads import INLINE, PAGE, WORKFLOW, Start, TextRef, size
 from microcrew.temporal.values import Values
-from microcrew.temporal.wire import INLINE, PAGE, WORKFLOW, Parcel, Start, size
 
 T = TypeVar("T")
 
@@ -46,15 +46,15 @@ class Post:
         workflow.set_signal_handler("mail", self._deliver)
         workflow.set_signal_handler("release", self.released.set)
 
-    def shelve(self, text: str) -> Parcel:
+    def shelve(self, text: str) -> TextRef:
         number = next(self._numbers)  # for a short text too, so that every worker counts alike
         if size(text) <= INLINE:
-            return Parcel(text)
+            return TextRef(text)
         self.shelf[number] = text
-        return Parcel("", workflow.info().workflow_id, workflow.info().run_id, number)
+        return TextRef("", workflow.info().workflow_id, workflow.info().run_id, number)
 
-    async def receive(self, parcel: Parcel) -> str:
-        return await parcel.open(lambda parcel, offset: self.activity("read", str, (), parcel, offset))
+    async def receive(self, ref: TextRef) -> str:
+        return await ref.open(lambda ref, offset: self.activity("read", str, (), ref, offset))
 
     async def activity(self, name: str, result_type: type[T], path: Path, *args: Any) -> T:
         async with self._pending:
@@ -110,7 +110,7 @@ class Post:
                 if mail.done() and isinstance(mail.result(), list):
                     count(mail.result()[0])
             if isinstance(mail.result(), list):
-                return await self.receive(Parcel(**mail.result()[1]))
+                return await self.receive(TextRef(**mail.result()[1]))
             await child
             raise NodeError("a child workflow ended with no report.")
         except ChildWorkflowError as error:

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+import math
+from contextlib import AsyncExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from temporalio import workflow
 
-from microcrew.engine.flow import run_items
-from microcrew.engine.scheduler import Outputs, side_by_side
+from microcrew.engine.calls import Call
+from microcrew.engine.scheduler import side_by_side
 from microcrew.engine.scope import Scope, Stopped
 from microcrew.engine.slots import Slot
 from microcrew.models.client import Models
-from microcrew.records.calls import Call, Question
+from microcrew.nodes.map import Batch, run_item, run_items
+from microcrew.records.calls import Question
 from microcrew.records.errors import NodeError
 from microcrew.records.events import KINDS
-from microcrew.runtime.journal import Journal, Recorded
-from microcrew.runtime.outcomes import load_outcome
-from microcrew.runtime.runtime import Runtime, _Tally
+from microcrew.records.usage import NOTHING, Usage
+from microcrew.runtime.budget import Spent
+from microcrew.runtime.engine import Order
+from microcrew.runtime.inputs import RunInputs
+from microcrew.runtime.keys import Key
+from microcrew.runtime.runtime import Runtime, Tally
 from microcrew.temporal.definition import Definition
+from microcrew.temporal.payloads import Assignment, Outcome, Start
 from microcrew.temporal.post import Post
-from microcrew.temporal.wire import Job, Outcome, Start
+
+T = TypeVar("T")
 
 CHUNK = 100  # items of a map in one child workflow
 MAX_INLINE = 500  # items of smaller maps that one workflow runs itself
@@ -36,102 +43,122 @@ class Notes:
         self.outcomes: dict[str, str] = {}
         self.executed: set[str] = set()
 
-    def record(self, key: str, outcome: str) -> None:
-        if key not in self.executed:
+    def record(self, key: str, outcome: str | None) -> None:
+        if outcome is None or key not in self.executed:
             workflow.upsert_memo({"note": {key: outcome}})
 
-    def erase(self, key: str) -> None:
-        workflow.upsert_memo({"note": {key: None}})
+    async def flush(self) -> None:
+        """A note is part of the workflow's turn."""
 
 
 class WorkflowRuntime(Runtime):
-    def __init__(self, post: Post, definition: Definition, models: Models, start: Start, job: Job) -> None:
+    def __init__(self, post: Post, definition: Definition, models: Models, start: Start, job: Assignment) -> None:
+        self.post, self.definition, self.values, self.began, self.job = post, definition, definition.values, start, job
         self.notes = Notes()
-        super().__init__(start.run_id, Journal(Recorded(), self.notes, job.rerun), job.budget, job.answers)
-        self.post, self.definition, self.models, self.began, self.job = post, definition, models, start, job
-        self.values = definition.values
-        self.requests, self.tokens = job.spent
-        self.listeners = [post.log.add]
+        inputs = RunInputs(dict(job.environment.inputs), job.session, job.environment.turns, job.key_format)
+        settings = (job.max_concurrency, job.budget, dict(job.answers), job.rerun)
+        order = Order(
+            start.run_id, definition.plan, inputs, job.environment, *settings, post.log.add, keeper=self.notes
+        )
+        super().__init__(order, models)
+        self.spent = Spent(*job.spent)
+        self.journal.old_keys_only = start.format == 1
         self._inline = self._chunks = 0
         self._gathering = asyncio.Lock()
 
     def now(self) -> float:
         return workflow.time()
 
-    def model_of(self, llm: Any) -> tuple[str, str]:
-        first = self.models.chain(llm)[0]
-        return first.name, first.identity
-
-    async def recall(self, key: str, call: Call, by: Any) -> Any:
-        """By an activity, so that a replay does not depend on keys, which differ between versions of Python."""
+    async def recall(self, call: Call[Any], key: Key) -> Any:
+        """By an activity, so that a replay does not depend on keys, which may differ between workers."""
         if self.began.earlier:
-            found = await self.post.activity("recall", Outcome, call.path, self.run_id, self.began.earlier, key)
+            found = await self.post.activity("recall", Outcome, call.path, self.order.run_id, self.began.earlier, *key)
             if found.text is not None:
-                self.notes.outcomes[key] = found.text
-        return await super().recall(key, call, by)
+                self.notes.outcomes[key.name] = found.text
+        return self.journal.replay(key, call)
 
-    async def execute(self, call: Call, by: Any, key: str) -> Any:
-        request = self.post.shelve(self.values.dumps(call))
+    async def make(self, call: Call[T], key: Key) -> T:
+        request = self.post.shelve(self.values.dumps(call.bound_to(None)))
+        fingerprint = self.definition.fingerprint
         try:
-            outcome = await self.post.activity("perform", Outcome, call.path, self.began.fingerprint, key, request)
+            outcome = await self.post.activity("perform", Outcome, call.path, fingerprint, key.name, request)
         finally:
             self.post.shelf.pop(request.number, None)
         for kind, fields in self.values.loads(outcome.events):
             self.emit(KINDS[kind], call.path, *fields)
         if outcome.text is None:
             raise self.values.loads(outcome.error)
-        self.notes.executed.add(key)
-        return load_outcome(call, by, outcome.text)
+        self.notes.executed.add(key.name)
+        return call.load(outcome.text)
 
     async def ask(self, question: Question) -> Any:
         return self.values.loads(await self.post.ask(question))
 
     # A large map, in the parent.
 
-    async def spread(self, scope: Scope, items: Sequence[Any]) -> list[Any]:
+    async def spread(self, scope: Scope, batch: Batch) -> list[Any]:
         """Each child workflow holds as many of the run's slots as it may use, so `max_concurrency` holds for all.
 
         Under a budget it holds every slot. Nothing else can spend meanwhile, and so its own count is the run's.
         """
-        if len(items) <= CHUNK and self._inline + len(items) <= MAX_INLINE:
-            self._inline += len(items)
-            return await run_items(scope, items)
-        limit = self.job.max_concurrency
-        counted = self.budget.requests is not None or self.budget.tokens is not None
+        count = len(batch.items)
+        if count <= CHUNK and self._inline + count <= MAX_INLINE:
+            self._inline += count
+            return await self._run_here(scope, batch)
+        limit, budget = self.job.max_concurrency, self.job.budget
+        counted = (budget.requests, budget.tokens, budget.dollars) != (None, None, None)
         share = limit if counted else max(min(limit, CHUNK) // 4, 1)
         abreast = limit // share
-        waves = -(-len(items) // (abreast * CHUNK))
-        length = max(-(-len(items) // (abreast * waves or 1)), min(share, CHUNK))
-        firsts = range(0, len(items), length)
+        waves = math.ceil(count / (abreast * CHUNK))
+        length = max(math.ceil(count / (abreast * waves or 1)), min(share, CHUNK))
+        firsts = range(0, count, length)
         self._chunks += len(firsts)
         if self._chunks > MAX_CHILDREN:
             raise NodeError(
                 f"on Temporal a run's maps hold at most about {MAX_CHILDREN * CHUNK:,} items, in {MAX_CHILDREN:,} "
                 "child workflows. Split the items over several runs."
             )
-        chunks = await side_by_side(self._chunk(scope, items[first : first + length], first, share) for first in firsts)
+        failed: list[Stopped] = []
+        parts = [slice(first, first + length) for first in firsts]
+        chunks = await side_by_side(self._chunk(scope, batch, part, share, failed) for part in parts)
         return [end for chunk in chunks for end in chunk]
 
-    async def _chunk(self, scope: Scope, items: Sequence[Any], first: int, share: int) -> list[Any]:
-        slots = [Slot(scope.slot.slots, scope.slot.priority) for _ in range(share)]
-        try:
+    async def _run_here(self, scope: Scope, batch: Batch) -> list[Any]:
+        if self.began.format == 1:  # whose histories have all items start at once
+            return await side_by_side(run_item(scope, batch, index) for index in range(len(batch.items)))
+        return await run_items(scope, batch)
+
+    async def _chunk(self, scope: Scope, whole: Batch, part: slice, share: int, failed: list[Stopped]) -> list[Any]:
+        items = tuple(whole.items[part])
+        async with AsyncExitStack() as slots:
             async with self._gathering:  # two chunks with half of their slots each would wait for ever
-                for slot in slots:
-                    await slot.take()
+                for _ in range(share):
+                    await slots.enter_async_context(Slot(scope.slot.slots, scope.slot.priority))
             if self.halted:
                 return [Stopped([((), self.halted)])] * len(items)
-            job = replace(self.job, setting=replace(scope.setting, received={}), max_concurrency=share)
-            job = replace(job, budget=replace(self.budget, seconds=None), spent=(self.requests, self.tokens))
-            return await self._in_child(replace(job, path=scope.path, items=tuple(items), first=first))
-        except NodeError as error:
-            return [Stopped([((*scope.path, first), error)])] * len(items)
-        finally:
-            for slot in slots:
-                slot.give()
+            if self.began.format > 1 and whole.is_hopeless(failed):
+                return [Stopped()] * len(items)
+            may_fail = None if whole.may_fail is None else whole.may_fail - len(failed)
+            try:
+                ends = await self._in_child(scope, Batch(items, whole.keys[part], part.start, may_fail), share)
+            except NodeError as error:
+                ends = [Stopped([((*scope.path, part.start), error)])] * len(items)
+            failed += [end for end in ends if isinstance(end, Stopped) and end.failures]
+            return ends
 
-    async def _in_child(self, job: Job) -> list[Any]:
+    async def _in_child(self, scope: Scope, batch: Batch, share: int) -> list[Any]:
+        job = replace(
+            self.job,
+            environment=replace(scope.environment, received={}),
+            max_concurrency=share,
+            budget=replace(self.job.budget, seconds=None),
+            path=scope.path,
+            key_path=scope.key_path,
+            batch=batch,
+            spent=(self.spent.requests, self.spent.tokens, self.spent.dollars),
+        )
         start = replace(self.began, job=self.post.shelve(self.values.dumps(job)), parts={})
-        report = await self.post.child(start, lambda spent: self._count(job, *self.values.loads(spent)))
+        report = await self.post.child(start, lambda spent: self._count_child(job, *self.values.loads(spent)))
         ends, halted = self.values.loads(report)
         self.halted = self.halted or halted
         for end in ends:
@@ -139,26 +166,35 @@ class WorkflowRuntime(Runtime):
                 end.failures = [(path, self.halted if str(e) == str(halted) else e) for path, e in end.failures]
         return list(ends)
 
-    def _count(self, job: Job, tally: _Tally, requests: int, tokens: int, questions: list[Question]) -> None:
+    def _count_child(
+        self,
+        job: Assignment,
+        tally: Tally,
+        requests: int,
+        tokens: int,
+        questions: Any,
+        dollars: float = 0.0,
+        saved: Usage = NOTHING,
+    ) -> None:
         if tally.reused is not None:
-            self.tally(job.path, tally.usage, tally.reused)
-        self.requests += requests - job.spent[0]
-        self.tokens += tokens - job.spent[1]
-        self.questions += questions
+            self.count(job.path, tally.usage, tally.reused)
+        self.spent.requests += requests - job.spent[0]
+        self.spent.tokens += tokens - job.spent[1]
+        self.spent.dollars += dollars - job.spent[2]
+        self.saved += saved
+        self.questions |= dict.fromkeys(questions, job.path) if isinstance(questions, list) else questions  # format 1
 
     # The same, in the child.
 
     async def conduct_items(self) -> tuple[str, str]:
-        """What the items cost, for `_count`, and what they gave."""
+        """What the items cost, for `_count_child`, and what they gave."""
         job = self.job
-        self._tallies[()] = tally = _Tally(self.now())
-        scope = Scope.root(self, self.definition.plan.find(job.path), job.setting, job.max_concurrency, job.path)
-
-        async def work() -> Outputs:
-            return Outputs(await run_items(scope, job.items, job.first), [])
-
-        status, ends, _ = await self._see_out(asyncio.create_task(work()))
+        assert job.batch
+        scope = Scope.root(self, self.definition.plan.find(job.path), job.environment, job.max_concurrency)
+        scope.path, scope.key_path = job.path, job.key_path
+        status, ends, _ = await self.see_out(self._run_here(scope, job.batch))
         if status == "cancelled":
-            ends = [Stopped([((), NodeError("A child workflow was cancelled."))])] * len(job.items)
-        spent = (tally, self.requests, self.tokens, self.questions)
-        return self.values.dumps(spent), self.values.dumps((ends, self.halted))
+            ends = [Stopped([((), NodeError("A child workflow was cancelled."))])] * len(job.batch.items)
+        spent = self.spent
+        cost = (self.tallies[()], spent.requests, spent.tokens, self.questions, spent.dollars, self.saved)
+        return self.values.dumps(cost), self.values.dumps((ends, self.halted))

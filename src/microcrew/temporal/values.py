@@ -1,4 +1,4 @@
-"""Values as JSON that keeps their types. A class travels by its name: nothing is imported, and nothing unpickled."""
+"""Values as JSON that keeps their types. A user's class goes by its name: nothing is imported or unpickled."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import json
 import sys
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Annotated, Any, get_args, get_origin
@@ -15,10 +16,13 @@ from pydantic import PydanticUserError, TypeAdapter
 
 from microcrew.engine.scope import Stopped
 from microcrew.records import errors
+from microcrew.records.attachment import Attachment
 from microcrew.records.codec import adapter, jsonable
+from microcrew.temporal import tags
 
 _SCALARS = (str, int, float, bool, type(None))
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_DICTS: dict[str, Any] = {"Counter": Counter, "OrderedDict": OrderedDict}
 
 
 class Values:
@@ -43,6 +47,13 @@ class Values:
             return [kind.__name__, *(self._pack(item, strict) for item in value)]
         if kind is dict:
             return ["dict", *([self._pack(key, strict), self._pack(item, strict)] for key, item in value.items())]
+        if kind in tags.TAGS:
+            names = getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind)]
+            return ["record", tags.TAGS[kind], {name: self._pack(getattr(value, name), strict) for name in names}]
+        if kind is Attachment:
+            return ["attachment", value.data_url, value.name]
+        if kind in _DICTS.values():
+            return ["special dict", kind.__name__, self._pack(dict(value), strict)]
         if kind is Stopped:
             return ["stopped", self._pack(value.failures, strict), self._pack(value.partial, strict)]
         if isinstance(value, Exception):
@@ -65,6 +76,14 @@ class Values:
         match data:
             case ["dict", *pairs]:
                 return {self._unpack(key): self._unpack(item) for key, item in pairs}
+            case ["record", tag, fields]:
+                return tags.CLASSES[tag](**self._unpack_fields(fields))
+            case ["fields", module, name, fields] if module.startswith("microcrew.") and name in tags.FORMAT_1:
+                return tags.from_format_1(name, self._unpack_fields(fields))
+            case ["attachment", data_url, name]:
+                return Attachment.from_data_url(data_url, name)
+            case ["special dict", name, items]:
+                return _DICTS[name](self._unpack(items))
             case ["stopped", failures, partial]:
                 return Stopped(self._unpack(failures), self._unpack(partial))
             case ["error", message, *names]:
@@ -79,6 +98,9 @@ class Values:
             case [collection, *items]:
                 return _COLLECTIONS[collection](map(self._unpack, items))
         return data
+
+    def _unpack_fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {name: self._unpack(item) for name, item in fields.items()}
 
     def _adapter(self, kind: type) -> TypeAdapter[Any]:
         try:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from microcrew.engine.plan import make_plan
+from microcrew.graph.plan import make_plan
 from microcrew.models.client import Models
 from microcrew.records.errors import ConfigError
 from microcrew.temporal.activities import HEARTBEAT, Activities
@@ -30,7 +30,7 @@ async def make_worker(crew: Crew, engine: str, slots: int | None = None) -> Work
     if slots is not None and not (isinstance(slots, int) and slots >= 1):
         raise ConfigError(f"slots={slots!r} would run nothing. Give a number from 1 up.")
     definition, models = Definition(make_plan(crew)), Models()
-    models.check(plan.llm for plan in definition.plans if plan.node._uses_model)
+    models.check(plan.llm for plan in definition.plans if plan.node.uses_model)
     client, queue = await connect(engine), task_queue(definition.plan.name)
     SERVED[queue] = (client.identity, definition, models)
     activities = Activities(client, definition, models)

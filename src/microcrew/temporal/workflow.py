@@ -11,9 +11,9 @@ from temporalio.exceptions import FailureError
 from microcrew.models.client import Models
 from microcrew.records.errors import ConfigError, MicrocrewError, RunError
 from microcrew.temporal.definition import Definition
+from microcrew.temporal.payloads import FORMAT, WORKFLOW, Start
 from microcrew.temporal.post import Post
 from microcrew.temporal.runtime import WorkflowRuntime
-from microcrew.temporal.wire import FORMAT, WORKFLOW, Start
 
 LINGER = 30  # seconds that a finished run waits for its caller, since reading a closed workflow replays all of it
 
@@ -26,13 +26,14 @@ class CrewWorkflow:
     @workflow.run
     async def run(self, start: Start) -> str:
         worker, definition, models = SERVED[workflow.info().task_queue]
-        same = (start.format, start.fingerprint) == (FORMAT, definition.fingerprint)
-        if not (same and start.parts.items() <= definition.parts.items()):
+        if not _fits(start, definition):
             # A run that is under way is left for a worker that matches: any other error only fails this turn.
             error = RuntimeError if workflow.unsafe.is_replaying() else ConfigError
             raise error(definition.mismatch(f"The worker {worker}", start.parts))
         post = Post(definition.values)
         job = definition.values.loads(await post.receive(start.job))
+        if job.budget.dollars is not None and not workflow.unsafe.is_replaying():
+            models.check((plan.llm for plan in definition.plans if plan.node.uses_model), priced=True)
         runtime = WorkflowRuntime(post, definition, models, start, job)
         if parent := workflow.info().parent:
             spent, report = await runtime.conduct_items()
@@ -45,11 +46,18 @@ class CrewWorkflow:
         return await _conduct(runtime, post)
 
 
+def _fits(start: Start, definition: Definition) -> bool:
+    if start.format == 1:  # a child has no parts, and its parent has compared them
+        return not definition.differences(start.parts)
+    same = (start.format, start.fingerprint) == (FORMAT, definition.fingerprint)
+    return same and not definition.differences(start.parts)
+
+
 async def _conduct(runtime: WorkflowRuntime, post: Post) -> str:
-    job, plans = runtime.job, runtime.definition.plans
-    end = await runtime.conduct(runtime.definition.plan, job.setting, job.max_concurrency, job.session)
-    received = {n: job.setting.received[plan.node] for n, plan in enumerate(plans) if plan.node in job.setting.received}
-    post.log.add(("end", end, runtime.cause, received))
+    end, cause = await runtime.conduct()
+    by_node, plans = runtime.job.environment.received, runtime.definition.plans
+    received = {number: by_node[plan.node] for number, plan in enumerate(plans) if plan.node in by_node}
+    post.log.add(("end", end, cause, received))
     workflow.upsert_memo({"status": end.status})
     if end.status == "paused":
         await asyncio.Event().wait()  # open, so never deleted, until the attempt that has the answers replaces it

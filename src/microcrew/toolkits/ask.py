@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from microcrew.engine.routine import Routine
+from microcrew.engine.calls import AskPerson
 from microcrew.engine.scope import Scope
-from microcrew.records.calls import Ask
+from microcrew.engine.tool_use import EngineTool
 
 _PARAMETERS = {"type": "object", "properties": {"question": {"type": "string"}}, "required": ["question"]}
 
 
-class _AskUser(Routine):
-    async def _within(self, scope: Scope, number: int, arguments: dict[str, Any]) -> Any:
-        scope.slot.give()  # others may work while the person thinks
-        return await scope.perform(Ask(scope.path, arguments["question"]))
+class _AskUser(EngineTool):
+    async def run_within(self, scope: Scope, number: int, arguments: dict[str, Any]) -> Any:
+        async with scope.slot.lent():
+            return await scope.perform(AskPerson(scope.path, arguments["question"]))
 
 
 ask_user = _AskUser(

@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 from microcrew.agent import Agent
 from microcrew.crew import Crew
-from microcrew.engine.flow import Map
-from microcrew.engine.step import step
+from microcrew.nodes.map import Map
+from microcrew.nodes.step import step
 from microcrew.records.errors import ConfigError, ToolError
 from microcrew.tables.amounts import is_amount
 from microcrew.tables.reading import show

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
-import asyncio
 import copy
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, overload
 
 from microcrew import bridge
 from microcrew.records.calls import ToolResult
-from microcrew.records.codec import as_text, valid_unicode
-from microcrew.records.errors import ToolError, describe
+from microcrew.records.errors import ToolError
 from microcrew.records.messages import ToolSpec
+from microcrew.tools.attempt import attempt
 
 if TYPE_CHECKING:
-    from microcrew.tools.schema import Arguments
+    from microcrew.tools.arguments import Arguments
 
 TIMEOUT = 300.0
 
 
 class Tool:
     """A function that a model may call. `approve=True` asks a person first; `timeout` is in seconds."""
+
+    named_after = ""  # the node whose name this one's was made from
+    run_inputs: Mapping[str, bool] = {}  # the `Input` parameters, and whether each is required
+    _bound_to: tuple[object, str] | None = None  # for a method: the instance, and the attribute's name
+    _attribute = ""
 
     def __init__(
         self,
@@ -35,12 +39,7 @@ class Tool:
         approve: bool = False,
         timeout: float | None = TIMEOUT,
     ) -> None:
-        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
-            raise ToolError(
-                f"Services refuse the tool name {name!r}. Give one of up to 64 ASCII letters, digits, _ and -, "
-                "with @tool(name=...)."
-            )
-        self.name, self.description, self.parameters, self.fn = name, description, parameters, fn
+        self.name, self.description, self.parameters, self.fn = _valid(name), description, parameters, fn
         self.approve, self.timeout = approve, timeout
 
     def __repr__(self) -> str:
@@ -49,27 +48,39 @@ class Tool:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.fn(*args, **kwargs)
 
+    def __set_name__(self, owner: type, attribute: str) -> None:
+        self._attribute = attribute
+
     def __get__(self, instance: object, owner: type | None = None) -> Tool:
         """Bind a tool that was declared on a method."""
         if instance is None or not _is_method(self.fn):
             return self
         bound = copy.copy(self)
         bound.fn = self.fn.__get__(instance, owner)
+        bound._bound_to = (instance, self._attribute)
         return bound
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """After `kit.method.approve = True` the instance keeps this very tool, or the next access would not ask."""
+        super().__setattr__(name, value)
+        if name == "approve" and self._bound_to:
+            instance, attribute = self._bound_to
+            vars(instance)[attribute] = self
 
     @property
     def spec(self) -> ToolSpec:
         return ToolSpec(self.name, self.description, self.parameters)
 
     @functools.cached_property
-    def _arguments(self) -> Arguments:
-        from microcrew.tools.schema import Arguments
+    def reader(self) -> Arguments:
+        """Reads what a model sent as the function's arguments."""
+        from microcrew.tools.arguments import Arguments
 
         return Arguments.of_schema(self.parameters)
 
     def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments in their declared types, or a `ToolError` that says what is wrong with them."""
-        return self._arguments.read(arguments)
+        return self.reader.read(arguments)
 
     def run(self, /, **kwargs: Any) -> Any:
         """Check the arguments and call the function, sync or async. Returns its value, or raises its error."""
@@ -77,15 +88,8 @@ class Tool:
         return bridge.wait(lambda: value) if inspect.iscoroutine(value) else value
 
     async def attempt(self, arguments: dict[str, Any]) -> ToolResult:
-        """Call the function for a model, which is told of a failure instead of being stopped by it."""
-        limit = asyncio.timeout(self.timeout)
-        try:
-            async with limit:
-                value = await bridge.call(self.fn, **self.check(arguments))
-            return ToolResult("Done." if value is None else as_text(value))
-        except Exception as error:
-            cause = f"{self.name} gave no result within {self.timeout:g} s." if limit.expired() else describe(error)
-            return ToolResult(valid_unicode(f"Error: {cause}"), failed=True)
+        """Call the function as for a model: a failure is a result too."""
+        return await attempt(self.name, self.fn, self.reader, arguments, self.timeout)
 
 
 @overload
@@ -109,22 +113,53 @@ def tool(
         return lambda fn: tool(fn, name=name, approve=approve, timeout=timeout)
     if not callable(fn):
         raise ToolError(f"@tool takes a function, not {fn!r}. To name the tool, write @tool(name=...).")
+    made = copy.copy(fn) if isinstance(fn, Tool) else _of_function(fn, name)
+    made._bound_to = None
+    if name:
+        made.name, made.named_after = _valid(name), ""
+    made.approve = approve or _asks(fn)
+    made.timeout = timeout
+    return made
+
+
+def _of_function(fn: Callable[..., Any], name: str | None) -> Tool:
     import docstring_parser
 
-    from microcrew.tools.schema import Arguments, json_schema
+    from microcrew.tools.arguments import Arguments
 
-    source = fn.func if isinstance(fn, functools.partial) else fn
-    fixed = fn.keywords if isinstance(fn, functools.partial) else {}
+    source, fixed = (fn.func, fn.keywords) if isinstance(fn, functools.partial) else (fn, {})
     doc = docstring_parser.parse(inspect.getdoc(source) or "")
-    parameters = [p for p in inspect.signature(fn).parameters.values() if p.name not in fixed][_is_method(fn) :]
-    arguments = Arguments.of_function(fn, parameters, {p.arg_name: p.description for p in doc.params if p.description})
-    schema = {"required": [], **json_schema(arguments.adapter)}
-    schema.pop("additionalProperties", None)
+    notes = {parameter.arg_name: parameter.description for parameter in doc.params if parameter.description}
+    parameters = [parameter for parameter in inspect.signature(fn).parameters.values() if parameter.name not in fixed]
+    reader = Arguments.of_function(fn, parameters[1:] if _is_method(fn) else parameters, notes)
     name = name or getattr(source, "__name__", type(source).__name__)
-    made = Tool(name, (doc.description or "").strip(), schema, fn, approve=approve, timeout=timeout)
-    made._arguments = arguments
+    made = Tool(name, (doc.description or "").strip(), reader.schema(), fn)
+    made.reader, made.run_inputs = reader, reader.run_inputs
     functools.update_wrapper(made, fn, updated=())
     return made
+
+
+def _asks(fn: Any) -> bool:
+    """Whether `fn` is, or wraps, a tool that needs approval. Wrapping one must not take that away."""
+    while fn is not None:
+        if isinstance(fn, Tool) and fn.approve:
+            return True
+        fn = fn.func if isinstance(fn, functools.partial) else getattr(fn, "__wrapped__", None)
+    return False
+
+
+def tool_name(text: str) -> str:
+    """The nearest name that services accept."""
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", text).strip("_")[:64] or f"tool_{text.encode().hex()[:32]}"
+
+
+def _valid(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        raise ToolError(
+            f"Services refuse the tool name {name!r}. Give one of up to 64 ASCII letters, digits, _ and -, "
+            "with @tool(name=...)."
+        )
+    return name
 
 
 def _is_method(fn: Callable[..., Any]) -> bool:

@@ -42,7 +42,7 @@ async def aask(question: Question) -> str | None:
         readers[0].start()
 
     try:
-        answer: str | None = await bridge.on_thread(start, lambda: ask(question))
+        answer: str | None = await bridge.result_of(bridge.start(lambda: ask(question), start))
     except asyncio.CancelledError:
         _stop(readers[0])
         raise

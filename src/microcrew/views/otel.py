@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from microcrew.engine.toolset import tool_name
 from microcrew.models.providers import PROVIDERS
 from microcrew.records import events
 from microcrew.records.calls import Path, address, label
@@ -15,6 +14,7 @@ from microcrew.records.codec import as_text
 from microcrew.records.errors import require
 from microcrew.records.messages import Message, Reply
 from microcrew.runtime.trace import Trace
+from microcrew.tools.tool import tool_name
 from microcrew.views.progress import Address, walk
 
 if TYPE_CHECKING:

@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self
 
-from microcrew.engine.scheduler import run_members
-from microcrew.engine.wiring import Neighbours, Wireable, Wires, join, open_groups, rewire, wire
+from microcrew.graph.edges import Edges, Neighbours, Wireable, join, open_groups, rewire, wire
 from microcrew.records.errors import GraphError, ToolError
+from microcrew.tools.tool import Tool, tool_name
 
-if TYPE_CHECKING:
-    from microcrew.engine.scope import Scope, Upstream
-    from microcrew.tools.tool import Tool
+LATER: Any = object()  # stands for an input whose value only the run will know, such as a map's item
 
 
 class Node(Wireable):
-    """A description of some work. It holds no state of a run, so it can serve many at once."""
+    """A description of some work. It holds no state of a run, so it can serve many at once.
 
-    kind: ClassVar[str]
+    A kind of node sets `kind` and writes `execute`. The methods after that one are optional.
+    """
+
+    kind: ClassVar[str] = "node"
+    uses_model: ClassVar[bool] = False
     llm: Any = None  # inherited by the nodes inside this one, and by those that it uses as tools
-    _uses_model = False
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._wires = Wires()  # its edges outside any group
+        self._edges = Edges()  # its edges outside any group
         self._group: Group | None = None  # where it was last wired, which is what `dependencies` shows
         self._made_in: Group | None = None
         if groups := open_groups.get():
@@ -57,44 +58,63 @@ class Node(Wireable):
 
     def as_tool(self, name: str | None = None, description: str | None = None) -> Tool:
         """A tool that runs this node, within the caller's run, with the call's `message` as that input."""
-        from microcrew.engine.toolset import Delegate
+        return NodeTool(self, name, description or self.tool_description())
 
-        return Delegate(self, name, description or self._purpose())
+    def _groups_around(self) -> list[Group]:
+        """Innermost first."""
+        groups: list[Group] = []
+        group = self._group
+        while group and group not in groups:
+            groups.append(group)
+            group = group._group
+        return groups
 
     # What each kind of node fills in.
 
-    async def _execute(self, scope: Scope, upstream: Upstream) -> Any:
-        """Do the work, reaching the world only through `scope.perform`, and return the output."""
+    async def execute(self, scope: Any, upstream: Any) -> Any:
+        """Do the work and return the output. `Scope` and `Upstream` are in `engine/scope.py`.
+
+        This runs again whenever the run is resumed, so whatever has an effect or a cost goes through `scope.perform`.
+        """
         raise NotImplementedError
 
-    def _check(self, inputs: Collection[str], incoming: int) -> None:
+    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int) -> None:
         """Raise a `GraphError` if the node can't run with these inputs and this many upstream outputs."""
 
-    def _mentions(self) -> list[str]:
-        """The inputs that its texts ask for."""
+    def placeholders(self) -> list[str]:
+        """The `{names}` in its texts."""
         return []
+
+    def toolset(self) -> dict[str, Tool]:
+        """The tools that it may call now."""
+        return {}
+
+    def function(self) -> Any:
+        """The `Function` that it calls, which a worker on another machine has to find."""
+        return None
+
+    def definition(self) -> dict[str, Any]:
+        """Its settings, on which a caller and its workers on other machines must agree."""
+        return {}
+
+    def tool_description(self) -> str:
+        """What a model is told about this node as a tool."""
+        return f"Ask {self.name}."
+
+    def picture_note(self) -> str:
+        """What a picture says about this node beside its name."""
+        return ""
 
     def _answer(self, message: str) -> Any:
         """What its tool does when called by hand, outside any run."""
         raise ToolError(f"The {self.kind} {self.name!r} works as a tool only within a run. Give it to an agent.")
-
-    def _toolset(self) -> dict[str, Tool]:
-        return {}
-
-    def _purpose(self) -> str:
-        """What a model is told about this node as a tool."""
-        return f"Ask {self.name}."
-
-    def _note(self) -> str:
-        """What a picture says about this node beside its name."""
-        return ""
 
 
 class Group(Node):
     """A node that runs the nodes made inside its `with` block."""
 
     def __init__(self, name: str | None) -> None:
-        self._members: dict[Node, Wires] = {}
+        self._members: dict[Node, Edges] = {}
         super().__init__(name or "")
 
     @property
@@ -129,13 +149,20 @@ class Group(Node):
             raise GraphError(f"{agent.name!r} belongs to {agent._made_in!r}. Make it outside any `with` to share it.")
         join(agent, self)
 
-    async def _execute(self, scope: Scope, upstream: Upstream) -> Any:
-        return (await run_members(scope, upstream)).final
-
-    def _check(self, inputs: Collection[str], incoming: int) -> None:
+    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int) -> None:
         if not self._members:
             raise GraphError(f"The {self.kind} {self.name!r} is empty. Make its nodes inside its `with` block.")
 
-    def _inside(self, inputs: Collection[str], incoming: int) -> tuple[Collection[str], int]:
+    def inputs_inside(self, inputs: Mapping[str, Any], incoming: int) -> tuple[Mapping[str, Any], int]:
         """The inputs that its members get, and how many upstream outputs its first members get."""
         return inputs, incoming
+
+
+class NodeTool(Tool):
+    """A node as a tool. It shares the caller's run: limit, budget, journal and events."""
+
+    def __init__(self, node: Node, name: str | None, description: str) -> None:
+        parameters = {"type": "object", "properties": {"message": {"type": "string"}}, "required": ["message"]}
+        super().__init__(name or tool_name(node.name), description, parameters, node._answer)
+        self.node = node
+        self.named_after = "" if name else node.name

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from microcrew.engine.node import Group, Node
-from microcrew.engine.routine import Routine
-from microcrew.engine.wiring import When
+from microcrew.graph.edges import When
+from microcrew.graph.node import LATER, Group, Node, NodeTool
 from microcrew.records.calls import Path, address
 from microcrew.records.errors import GraphError
 from microcrew.records.sketch import Sketch
@@ -33,17 +32,36 @@ class Plan:
         for member in self.members.values():
             yield from member.walk()
 
+    def with_tools(self) -> list[Plan]:
+        """The plans of all that may run: this node, those inside it, and those that serve any of them as tools."""
+        plans = list(self.walk())
+        seen: set[Node] = set()
+        for plan in plans:
+            for helper in _helpers(plan.node):
+                if helper not in seen:
+                    seen.add(helper)
+                    plans += make_plan(helper, plan.llm).walk()
+        return plans
+
     def find(self, path: Path) -> Plan:
         """The plan of the node that makes the calls at a path, be it a member or a tool."""
         plan = self
         for name in address(path):
-            plan = plan.members.get(name) or make_plan({n.name: n for n in _helpers(plan.node)}[name], plan.llm)
+            if name in plan.members:
+                plan = plan.members[name]
+            else:
+                helpers = {helper.name: helper for helper in _helpers(plan.node)}
+                plan = make_plan(helpers[name], plan.llm)
         return plan
 
     def sketch(self) -> Sketch:
-        after = tuple((plan.name, " or ".join(w.label for w in whens) if whens else None) for plan, whens in self.after)
+        after = tuple((source.name, _label(whens)) for source, whens in self.after)
         members = tuple(member.sketch() for member in self.members.values())
-        return Sketch(self.name, self.node.kind, after, tuple(self.node._toolset()), self.node._note(), members)
+        return Sketch(self.name, self.node.kind, after, tuple(self.node.toolset()), self.node.picture_note(), members)
+
+
+def _label(whens: tuple[When, ...]) -> str | None:
+    return " or ".join(when.label for when in whens) if whens else None
 
 
 def make_plan(root: Node, llm: Any = None) -> Plan:
@@ -56,45 +74,41 @@ def plan_alone(node: Node, llm: Any = None) -> Plan:
     return Plan(node, node.name, llm, {node.name: make_plan(node, llm)})
 
 
-def check_inputs(root: Plan, inputs: Collection[str]) -> list[Plan]:
+def check_inputs(root: Plan, inputs: Mapping[str, Any]) -> list[Plan]:
     """Check every node against the run's inputs, tools included. Returns the plans of all that may run."""
     checked: list[Plan] = []
-    helpers: dict[Node, None] = {}
+    helpers: set[Node] = set()
     todo = [(member, inputs, len(member.after)) for member in reversed(root.members.values())]
     while todo:
-        plan, names, incoming = todo.pop()
+        plan, given, incoming = todo.pop()
         checked.append(plan)
-        plan.node._check(names, incoming)
-        for name in plan.node._mentions() if inputs else ():
-            if name not in names:
-                raise GraphError(
-                    f"{plan.name!r} mentions {{{name}}}, which is not an input ({', '.join(map(str, names))}). "
-                    f"Pass it to run(), or write {{{{{name}}}}} to mean the text itself."
-                )
+        plan.node.validate_inputs(given, incoming)
         if isinstance(plan.node, Group):
-            inner, first = plan.node._inside(names, incoming)
-            todo += [(member, inner, len(member.after) or first) for member in reversed(plan.members.values())]
+            inside, first = plan.node.inputs_inside(given, incoming)
+            todo += [(member, inside, len(member.after) or first) for member in reversed(plan.members.values())]
         for helper in _helpers(plan.node):
             if helper not in helpers:
-                helpers[helper] = None
-                todo.append((make_plan(helper, plan.llm), (*names, "message"), 1))
+                helpers.add(helper)
+                todo.append((make_plan(helper, plan.llm), {**given, "message": LATER}, 1))
     return checked
 
 
 def _helpers(node: Node) -> list[Node]:
-    return [tool.node for tool in node._toolset().values() if isinstance(tool, Routine) and tool.node]
+    """The nodes that a node has as tools."""
+    return [tool.node for tool in node.toolset().values() if isinstance(tool, NodeTool)]
 
 
-def _serving_as_tools(root: Node) -> dict[Node, None]:
-    tools: dict[Node, None] = {}
-    seen, todo = {root: None}, [root]
+def _serving_as_tools(root: Node) -> set[Node]:
+    tools: set[Node] = set()
+    seen, todo = {root}, [root]
     while todo:
         node = todo.pop()
         helpers = _helpers(node)
-        tools.update((helper, None) for helper in helpers if helper is not node)
-        for other in (*helpers, *node._members) if isinstance(node, Group) else helpers:
+        tools.update(helper for helper in helpers if helper is not node)
+        members = node.agents if isinstance(node, Group) else []
+        for other in helpers + members:
             if other not in seen:
-                seen[other] = None
+                seen.add(other)
                 todo.append(other)
     return tools
 
@@ -136,10 +150,12 @@ def _claim(node: Node, names: dict[str, Node]) -> str:
 
 def _in_order(group: Group, tools: Collection[Node]) -> list[Node]:
     """The members that get scheduled, each after its dependencies, and otherwise as they were declared."""
-    for node, wires in group._members.items():
-        if wires.loose_ends:
-            raise GraphError(f"{wires.loose_ends[0]!r} is wired to {node.name!r} alone. Give it a source and a target.")
-    waiting = {n: len(w.sources) for n, w in group._members.items() if w.sources or w.targets or n not in tools}
+    waiting: dict[Node, int] = {}
+    for node, edges in group._members.items():
+        if edges.loose_ends:
+            raise GraphError(f"{edges.loose_ends[0]!r} is wired to {node.name!r} alone. Give it a source and a target.")
+        if edges.sources or edges.targets or node not in tools:
+            waiting[node] = len(edges.sources)
     # Agents that only call each other are all tools; the first of them starts.
     waiting = waiting or dict.fromkeys(group.agents[:1], 0)
     places = {node: place for place, node in enumerate(waiting)}

@@ -7,25 +7,25 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 from microcrew.records.errors import GraphError
 
-if TYPE_CHECKING:
-    from microcrew.engine.node import Group, Node
-
 T = TypeVar("T")
+# `node.py` builds on this file, so its two classes have no types here.
+AnyNode: TypeAlias = Any
+AnyGroup: TypeAlias = Any
 
 # The `with` blocks that are open in this thread or task, outermost first.
-open_groups: ContextVar[tuple[Group, ...]] = ContextVar("open_groups", default=())
+open_groups: ContextVar[tuple[AnyGroup, ...]] = ContextVar("open_groups", default=())
 
 
 @dataclass
-class Wires:
+class Edges:
     """One node's edges within one group. Dicts keep the order in which they were declared."""
 
-    sources: dict[Node, tuple[When, ...]] = field(default_factory=dict)  # no conditions: the edge always holds
-    targets: dict[Node, None] = field(default_factory=dict)
+    sources: dict[AnyNode, tuple[When, ...]] = field(default_factory=dict)  # no conditions: the edge always holds
+    targets: dict[AnyNode, None] = field(default_factory=dict)
     loose_ends: tuple[When, ...] = ()  # conditions that were given this node and not yet their other end
 
 
@@ -53,9 +53,9 @@ class When(Wireable):
     """A condition on an edge: `a >> When("yes") >> b`. Takes a value to equal, or a pure function of the output."""
 
     def __init__(self, value_or_predicate: Any, label: str | None = None) -> None:
-        self.test = plain(value_or_predicate, "When")
+        self.test = refuse_async(value_or_predicate, "When")
         self.label = label or label_of(value_or_predicate)
-        self._first: list[Node] = []  # the end that the current chain has given it so far
+        self._first: list[AnyNode] = []  # the end that the current chain has given it so far
 
     def __repr__(self) -> str:
         return f"When({self.label!r})"
@@ -63,24 +63,24 @@ class When(Wireable):
     def holds(self, output: Any) -> bool:
         return bool(self.test(output) if callable(self.test) else output == self.test)
 
-    def _begin(self, nodes: list[Node]) -> None:
+    def _begin(self, nodes: list[AnyNode]) -> None:
         self._first = nodes
         for node in nodes:
             group = node._made_in or _innermost() or node._group
             join(node, group)
-            wires(node, group).loose_ends += (self,)
+            edges_of(node, group).loose_ends += (self,)
 
-    def _end(self, missing: str) -> list[Node]:
+    def _end(self, missing: str) -> list[AnyNode]:
         if not self._first:
             raise GraphError(f"{self!r} has no {missing}. Write it between two nodes: a >> {self!r} >> b.")
         for node in self._first:
-            own = wires(node, node._group)
+            own = edges_of(node, node._group)
             own.loose_ends = tuple(when for when in own.loose_ends if when is not self)
         return self._first
 
 
-def plain(test: T, where: str) -> T:
-    """Refuse an async function, whose coroutine would always count as true."""
+def refuse_async(test: T, where: str) -> T:
+    """An async function's coroutine would always count as true."""
     if inspect.iscoroutinefunction(getattr(test, "fn", test)):
         raise GraphError(f"{where} takes a plain function, not an async one. Do the waiting in a step before it.")
     return test
@@ -100,15 +100,16 @@ def wire(sources: object, targets: object, backwards: bool = False) -> None:
         right._begin(_nodes(left))
         return
     seconds = _nodes(right)
-    firsts = left._end("target" if backwards else "source") if isinstance(left, When) else _nodes(left)
+    when = left if isinstance(left, When) else None
+    firsts = when._end("target" if backwards else "source") if when else _nodes(left)
     for first in firsts:
         for second in seconds:
             source, target = (second, first) if backwards else (first, second)
-            connect(source, target, left if isinstance(left, When) else None)
+            connect(source, target, when)
 
 
-def _nodes(side: Any) -> list[Node]:
-    nodes: list[Any] = list(side) if isinstance(side, list | tuple) else [side]
+def _nodes(side: Any) -> list[AnyNode]:
+    nodes = list(side) if isinstance(side, list | tuple) else [side]
     if not nodes:
         raise GraphError("An empty list can't be wired: it would cut the chain in two. Put a node in it, or drop it.")
     for node in nodes:
@@ -120,31 +121,31 @@ def _nodes(side: Any) -> list[Node]:
     return nodes
 
 
-def connect(source: Node, target: Node, when: When | None = None) -> None:
+def connect(source: AnyNode, target: AnyNode, when: When | None = None) -> None:
     group = _home(source, target)
     join(source, group)
     join(target, group)
-    sources = wires(target, group).sources
+    sources = edges_of(target, group).sources
     if when is None or sources.get(source) == ():
         sources[source] = ()
     elif when not in sources.get(source, ()):
         sources[source] = (*sources.get(source, ()), when)
-    wires(source, group).targets[target] = None
+    edges_of(source, group).targets[target] = None
 
 
-def _innermost() -> Group | None:
+def _innermost() -> AnyGroup:
     groups = open_groups.get()
     return groups[-1] if groups else None
 
 
-def _home(source: Node, target: Node) -> Group | None:
-    """The group that an edge between two nodes belongs to."""
+def _home(source: AnyNode, target: AnyNode) -> AnyGroup:
+    """The group that an edge between two nodes belongs to, or None."""
     if source._made_in and source._made_in is target._made_in:
         return source._made_in
     named = _innermost() or source._made_in or target._made_in
     group = named or source._group or target._group
     for node in (source, target):
-        other = node._made_in or (None if named else node._group)
+        other = node._made_in if named else node._group
         if group and other and node not in group._members:
             raise GraphError(
                 f"{source.name!r} >> {target.name!r} crosses a border: {node.name!r} is in the {other.kind} "
@@ -154,11 +155,12 @@ def _home(source: Node, target: Node) -> Group | None:
     return group
 
 
-def wires(node: Node, group: Group | None) -> Wires:
-    return group._members[node] if group else node._wires
+def edges_of(node: AnyNode, group: AnyGroup) -> Edges:
+    edges: Edges = group._members[node] if group else node._edges
+    return edges
 
 
-def join(node: Node, group: Group | None) -> None:
+def join(node: AnyNode, group: AnyGroup) -> None:
     """Make a node a member of a group, with whatever it was wired to outside any group."""
     if group is None:
         return
@@ -169,44 +171,55 @@ def join(node: Node, group: Group | None) -> None:
             raise GraphError(f"The {group.kind} {group.name!r} can't be wired inside itself. Wire it after its block.")
         node._group = group
         if node not in group._members:
-            own = node._wires
-            group._members[node] = Wires(dict(own.sources), dict(own.targets), own.loose_ends)
+            own = node._edges
+            group._members[node] = Edges(dict(own.sources), dict(own.targets), own.loose_ends)
             arriving += reversed([*own.sources, *own.targets])
 
 
-def rewire(node: Node, nodes: Iterable[Node], incoming: bool) -> None:
+def _neighbours(node: AnyNode, incoming: bool) -> list[AnyNode]:
+    own = edges_of(node, node._group)
+    return list(own.sources if incoming else own.targets)
+
+
+def rewire(node: AnyNode, nodes: Iterable[AnyNode], incoming: bool) -> None:
     """Make `nodes` a node's dependencies, or its dependents. The edges that stay keep their conditions."""
-    nodes = list(nodes)
-    own = wires(node, node._group)
-    for other in list(own.sources if incoming else own.targets):
-        source, target = (other, node) if incoming else (node, other)
-        if other not in nodes:
-            del wires(target, node._group).sources[source], wires(source, node._group).targets[target]
-    for other in _nodes(nodes) if nodes else ():
-        if other not in (own.sources if incoming else own.targets):
-            connect(*((other, node) if incoming else (node, other)))
+    wanted = list(nodes)
+    before = _neighbours(node, incoming)
+
+    def edge(other: AnyNode) -> tuple[AnyNode, AnyNode]:
+        return (other, node) if incoming else (node, other)
+
+    for other in _nodes(wanted) if wanted else ():
+        if other not in before:
+            connect(*edge(other))
+    for other in before:
+        if other not in wanted:
+            source, target = edge(other)
+            del edges_of(target, node._group).sources[source]
+            del edges_of(source, node._group).targets[target]
     if incoming:
-        own = wires(node, node._group)
-        own.sources = {other: own.sources[other] for other in nodes}
+        own = edges_of(node, node._group)
+        own.sources = {other: own.sources[other] for other in wanted}
 
 
-class Neighbours(list["Node"]):
+class Neighbours(list[AnyNode]):
     """A node's dependencies or dependents. Changing the list rewires the node, so the two never disagree."""
 
-    def __init__(self, node: Node, incoming: bool) -> None:
-        own = wires(node, node._group)
-        super().__init__(own.sources if incoming else own.targets)
+    def __init__(self, node: AnyNode, incoming: bool) -> None:
+        super().__init__(_neighbours(node, incoming))
         self._node, self._incoming = node, incoming
 
 
 def _rewiring(change: Callable[..., Any]) -> Callable[..., Any]:
-    def method(self: Neighbours, *args: Any) -> Any:
-        value = change(self, *args)
+    def method(self: Neighbours, *args: Any, **kwargs: Any) -> Any:
+        list.__init__(self, _neighbours(self._node, self._incoming))  # there may be new edges since it was made
+        value = change(self, *args, **kwargs)
         rewire(self._node, self, self._incoming)
         return value
 
     return method
 
 
-for _name in ("append", "extend", "insert", "remove", "pop", "clear", "reverse", "__setitem__", "__delitem__"):
+_CHANGES = ("append", "extend", "insert", "remove", "pop", "clear", "reverse", "sort")
+for _name in (*_CHANGES, "__iadd__", "__setitem__", "__delitem__"):
     setattr(Neighbours, _name, _rewiring(getattr(list, _name)))

@@ -11,60 +11,55 @@ from temporalio.client import Client, WorkflowExecutionStatus
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.service import RPCError, RPCStatusCode
 
-from microcrew.engine.plan import Plan
-from microcrew.engine.scope import Setting
+from microcrew.graph.plan import Plan
 from microcrew.records.errors import ConfigError, GraphError, NodeError
-from microcrew.records.events import RunFinished
-from microcrew.runtime.local import LocalRuntime
-from microcrew.runtime.session import Opening
+from microcrew.runtime.engine import Ending, Order
+from microcrew.runtime.inputs import RunInputs
 from microcrew.temporal.connection import Handle, connect, task_queue
 from microcrew.temporal.definition import Definition
 from microcrew.temporal.follower import Follower
+from microcrew.temporal.payloads import FORMAT, WORKFLOW, Assignment, Start, TextRef, within_limit
 from microcrew.temporal.post import TASK_TIMEOUT
-from microcrew.temporal.wire import FORMAT, WORKFLOW, Job, Parcel, Start, within_limit
 
 
-class RemoteRun:
+class TemporalEngine:
     """A run as Temporal knows it. Each attempt is one execution of the workflow whose id is the `run_id`."""
 
     def __init__(self, client: Client, definition: Definition, run_id: str) -> None:
         self.client, self.definition, self.run_id = client, definition, run_id
         self.queue = task_queue(definition.plan.name)
         self.latest: Handle | None = None
-        self.opening: Opening | None = None
+        self.earlier_inputs: RunInputs | None = None
         self.status = ""
         self.parts: dict[str, str] = {}
 
     @classmethod
-    async def find(cls, engine: str, plan: Plan, run_id: str) -> Self:
+    async def open(cls, engine: str, plan: Plan, run_id: str) -> Self:
         run = cls(await connect(engine), Definition(plan), run_id)
         with _explained(), _unless_missing():
             await run._look_up()
         return run
 
-    async def conduct(
-        self, runtime: LocalRuntime, opening: Opening, setting: Setting, max_concurrency: int, *, resumed: bool
-    ) -> RunFinished:
-        """Follow the attempt that is under way, or the one that did all that is asked for, or else start one."""
-        rerun, answers = list(runtime.journal.rerun), runtime.answers
-        same = (self.parts, self.opening) == (self.definition.parts, opening) and not rerun
-        if not self.latest and (resumed or answers):
+    def check(self, order: Order, plans: list[Plan]) -> None:
+        """The models are the workers' affair."""
+        if not self.latest and (order.resumed or order.answers):
             raise ConfigError(
                 f"Temporal has no run {self.run_id!r} to go on with. Check the run_id and the namespace. "
                 "A run that began without engine= goes on without it."
             )
+
+    async def conduct(self, order: Order) -> Ending:
+        """Follow the attempt that is under way, or the one that did all that is asked for, or else start one."""
+        same = self.definition.is_same(self.parts) and self.earlier_inputs == order.inputs and not order.rerun
         if self.status == "running" and not same:
             raise ConfigError(
                 f"The run {self.run_id!r} is still going, and can't change its crew, inputs or rerun= now. Attach with "
                 f"its run_id alone, or end it with `temporal workflow terminate -w {self.run_id}` and run it again."
             )
+        attach = same and (self.status == "running" or (self.status == "done" and not order.resumed))
         with _explained():
-            if self.latest and same and (self.status == "running" or (self.status == "done" and not resumed)):
-                handle = self.latest
-            else:
-                job = Job(setting, opening.session, max_concurrency, runtime.budget, answers, rerun)
-                handle = await self._start(job)
-            return await Follower(self.client, self.definition, runtime, self.queue).follow(handle, setting)
+            handle = self.latest if self.latest and attach else await self._start(order)
+            return await Follower(self.client, self.definition, order, self.queue).follow(handle)
 
     async def _look_up(self) -> None:
         found = await self.client.get_workflow_handle(self.run_id).describe()
@@ -82,16 +77,22 @@ class RemoteRun:
             raise ConfigError(
                 f"The run {self.run_id!r} has format {start['format']}, newer than {FORMAT}. Upgrade microcrew."
             )
-        job: Job = self.definition.values.loads(start["job"]["text"])
         self.parts = start["parts"]
-        self.opening = Opening(dict(job.setting.inputs), job.session, job.setting.turns)
+        if repr(self.definition.plan.name) not in self.parts:
+            raise ConfigError(f"The run {self.run_id!r} belongs to another crew. Give another run_id.")
+        job: Assignment = self.definition.values.loads(start["job"]["text"])
+        self.earlier_inputs = RunInputs(
+            dict(job.environment.inputs), job.session, job.environment.turns, job.key_format
+        )
 
-    async def _start(self, job: Job) -> Handle:
+    async def _start(self, order: Order) -> Handle:
+        settings = (order.max_concurrency, order.budget, order.answers, order.rerun)
+        job = Assignment(order.environment, order.inputs.session, *settings, key_format=order.inputs.key_format)
         try:
             text = within_limit(self.definition.values.dumps(job), "all of it")
         except NodeError as error:
             raise GraphError(f"The run's input can't be sent: {error}") from None
-        start = Start(self.definition.fingerprint, self.run_id, Parcel(text), parts=self.definition.parts)
+        start = Start(self.definition.fingerprint, self.run_id, TextRef(text), parts=self.definition.parts)
         if self.latest:
             start = replace(start, earlier=self.latest.run_id or "")
             with _unless_missing():  # it has closed

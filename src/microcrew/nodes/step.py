@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, overload
 
-from microcrew.engine.node import Node
+from microcrew.engine.calls import RunFunction
+from microcrew.engine.function import Function
 from microcrew.engine.scope import Scope, Upstream
-from microcrew.records.calls import StepCall
+from microcrew.graph.node import Node
 from microcrew.records.errors import GraphError
 
 
@@ -34,6 +35,8 @@ class Step(Node):
         self._keywords = [name for name, kind in kinds.items() if kind is inspect.Parameter.KEYWORD_ONLY]
         self._takes_all = inspect.Parameter.VAR_KEYWORD in kinds.values()
         self._returns = self._signature.return_annotation
+        if self._returns is inspect.Signature.empty:
+            self._returns = Any
         if isinstance(self._returns, str):  # resolved now, while a class local to the caller can still be found
             from microcrew.tools.schema import annotation
 
@@ -44,28 +47,38 @@ class Step(Node):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.fn(*args, **kwargs)
 
-    def _purpose(self) -> str:
-        return inspect.getdoc(self.fn) or super()._purpose()
+    async def execute(self, scope: Scope, upstream: Upstream) -> Any:
+        inputs = scope.environment.inputs
+        args = tuple(output.value if output else None for output in upstream) if self._positional else ()
+        kwargs = {name: inputs[name] for name in self._wanted(inputs)}
+        if "previous" in self._keywords:
+            kwargs.setdefault("previous", scope.environment.previous)
+        return await scope.perform(RunFunction(scope.path, args, kwargs, self.function()))
 
-    def _wanted(self, inputs: Collection[str]) -> list[str]:
+    def _wanted(self, inputs: Mapping[str, Any]) -> list[str]:
         return [name for name in inputs if self._takes_all or name in self._keywords]
 
-    def _check(self, inputs: Collection[str], incoming: int) -> None:
-        extra = ["previous"] * ("previous" in self._keywords)
+    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int) -> None:
+        args = [None] * incoming if self._positional else []
+        kwargs = dict.fromkeys(self._wanted(inputs))
+        if "previous" in self._keywords:
+            kwargs["previous"] = None
         try:
-            self._signature.bind(*[None] * incoming * self._positional, **dict.fromkeys(self._wanted(inputs) + extra))
+            self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise GraphError(
                 f"The step {self.name!r} can't be called: {error}. It gets {incoming} upstream output(s) by position, "
                 f"and the run's inputs ({', '.join(inputs) or 'none'}) as keyword-only parameters, after a `*`."
             ) from None
 
-    async def _execute(self, scope: Scope, upstream: Upstream) -> Any:
-        args = tuple(output and output.value for output in upstream) if self._positional else ()
-        kwargs = {name: scope.setting.inputs[name] for name in self._wanted(scope.setting.inputs)}
-        if "previous" in self._keywords:
-            kwargs.setdefault("previous", scope.setting.previous)
-        return await scope.perform(StepCall(scope.path, args, kwargs), self)
+    def function(self) -> Function:
+        return Function(self.name, self.fn, self._returns)
+
+    def definition(self) -> dict[str, Any]:
+        return {"fn": self.fn}
+
+    def tool_description(self) -> str:
+        return inspect.getdoc(self.fn) or super().tool_description()
 
 
 @overload

@@ -7,11 +7,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from microcrew.engine.scope import Setting
+from microcrew.engine.scope import Environment
+from microcrew.nodes.map import Batch
 from microcrew.records.calls import Budget, Path
 from microcrew.records.errors import NodeError
+from microcrew.runtime.keys import KEY_FORMAT
 
-FORMAT = 1
+FORMAT = 2
 WORKFLOW = "microcrew"
 MAX_PAYLOAD = 2_000_000  # bytes; the server's limit is 2 MiB, with the envelope
 INLINE = 4_000  # bytes; anything longer stays out of its sender's history, and is read from it by queries
@@ -19,7 +21,7 @@ PAGE = 250_000  # characters of one query's answer. Escaping may double them, an
 
 
 @dataclass(frozen=True)
-class Parcel:
+class TextRef:
     """A text, or where to read it: on a workflow's shelf, under a number."""
 
     text: str = ""
@@ -27,7 +29,7 @@ class Parcel:
     execution: str = ""
     number: int = 0
 
-    async def open(self, read: Callable[[Parcel, int], Awaitable[str]]) -> str:
+    async def open(self, read: Callable[[TextRef, int], Awaitable[str]]) -> str:
         pages = [await read(self, 0)] if self.number else [self.text]
         while self.number and len(pages[-1]) == PAGE:
             pages.append(await read(self, len(pages) * PAGE))
@@ -40,26 +42,27 @@ class Start:
 
     fingerprint: str
     run_id: str
-    job: Parcel
+    job: TextRef
     earlier: str = ""
     parts: dict[str, str] = field(default_factory=dict)  # of the definition, to say where a worker's differs
     format: int = FORMAT
 
 
 @dataclass(frozen=True)
-class Job:
-    """What a workflow is to do: a whole run, or with a `path`, some of that map's items."""
+class Assignment:
+    """What a workflow is to do: a whole run, or with a `path`, a batch of that map's items."""
 
-    setting: Setting
+    environment: Environment
     session: str | None
     max_concurrency: int
     budget: Budget
     answers: dict[str, Any]
     rerun: list[str]
     path: Path = ()
-    items: tuple[Any, ...] = ()
-    first: int = 0
-    spent: tuple[int, int] = (0, 0)  # the requests and tokens that count against the budget so far
+    key_path: Path = ()
+    batch: Batch | None = None
+    spent: tuple[Any, ...] = (0, 0, 0.0)  # the requests, tokens and dollars that count against the budget so far
+    key_format: int = KEY_FORMAT
 
 
 @dataclass(frozen=True)

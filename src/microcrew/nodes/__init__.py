@@ -1,0 +1,1 @@
+"""The kinds of node besides `Agent` and `Crew`, a file for each."""

@@ -1,0 +1,48 @@
+"""Short names for values, by which calls and a map's items are known again."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from microcrew.records.attachment import Attachment
+
+encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True, default=repr).encode
+
+
+def digest(value: Any) -> str:
+    return digest_of_text(encode(value))
+
+
+def digest_of_text(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+def digest_of_content(value: Any) -> str:
+    """The same for a value and for what a store gives back of it. An object with no JSON form counts by its type."""
+    try:
+        return digest(_json_form(value))
+    except (RecursionError, ValueError):  # it holds itself
+        return digest(_stand_in(value))
+
+
+def _json_form(value: Any) -> Any:
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, list | tuple):
+        return [_json_form(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(_json_form, value), key=encode)
+    if isinstance(value, dict):
+        return {str(_json_form(key)): _json_form(item) for key, item in value.items()}
+    if isinstance(value, Iterator):
+        return _stand_in(value)
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value, bytes_mode="hex", fallback=_stand_in, context={Attachment: _stand_in})
+
+
+def _stand_in(value: Any) -> str:
+    return value.digest if isinstance(value, Attachment) else type(value).__name__
