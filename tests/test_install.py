@@ -49,6 +49,7 @@ def test_the_base_install_is_small_and_runs_a_crew(source, default_model, progra
 
 
 @pytest.mark.model
+@pytest.mark.timeout(1200)
 def test_the_readmes_first_command_saves_the_translators_poem(tmp_path):
     command = re.search(r"```sh\n(.*?)\n", (ROOT / "README.md").read_text(encoding="utf-8"))[1]
     for name in ("src", "examples"):

@@ -24,6 +24,7 @@ def test_one_flag_runs_both_on_gemini_and_the_draft_goes_back_to_be_restyled(exa
 
 
 @pytest.mark.model
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_a_real_model_answers_with_the_handbooks_fact_in_the_companys_voice(example, ports):
     printed = example("two_services/run.py", "How long is the warranty?", "--llm", "local", *ports).lower()

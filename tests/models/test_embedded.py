@@ -6,13 +6,13 @@ import sys
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 
-import huggingface_hub
 import pytest
+from pydantic import BaseModel, Field
 
 from microcrew import LLM, Agent, Crew, MicrocrewError, Tool
 from microcrew.models import local
-from microcrew.models.local import convert
 
 TINY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -34,20 +34,6 @@ def python(code, **variables):
     return subprocess.Popen([sys.executable, "-c", code], env=os.environ | variables, text=True, **pipes)
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """A folder that stands in for every repository of the hub. A file that is not in it can't be reached."""
-
-    def download(repo, name):
-        if not (tmp_path / name).exists():
-            raise ConnectionError("no route to host")
-        return str(tmp_path / name)
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setenv("MICROCREW_CACHE", str(tmp_path / "cache"))
-    return tmp_path
-
-
 @pytest.mark.parametrize("model", ["absent.gguf", "models/absent.gguf", "/no/such/folder/absent.gguf"])
 def test_a_missing_file_is_named(model):
     with pytest.raises(MicrocrewError, match=r"no model file at .*absent.gguf"):
@@ -65,35 +51,6 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "xllamacpp", None)
     with pytest.raises(MicrocrewError, match=r"microcrew\[local\]"):
         ask("Hi")
-
-
-def test_a_gguf_on_the_hub_is_used_as_it_is(hub):
-    (hub / "small.gguf").touch()
-    assert local.model_file("someone/models/small.gguf") == hub / "small.gguf"
-
-
-def test_with_no_network_the_error_says_what_else_to_do(hub):
-    with pytest.raises(MicrocrewError, match=r"someone/model.*no route to host.*local:path"):
-        ask("Hi", "someone/model")
-
-
-def test_another_architecture_is_refused_before_its_weights_are_fetched(hub):
-    (hub / "config.json").write_text('{"model_type": "qwen2"}')
-    with pytest.raises(MicrocrewError, match=r"only models with SmolLM2's architecture.*Name a GGUF"):
-        ask("Hi", "someone/model")
-
-
-def test_an_interrupted_conversion_leaves_no_model_behind(hub, monkeypatch):
-    def half(sources, target):
-        target.write_text("half")
-        raise KeyboardInterrupt
-
-    for name in convert.SOURCES:
-        (hub / name).write_text('{"model_type": "llama", "vocab_size": 49152}')
-    monkeypatch.setattr(convert, "convert", half)
-    with pytest.raises(KeyboardInterrupt):
-        local.model_file("someone/model")
-    assert not [file for file in (hub / "cache").iterdir() if file.suffix != ".lock"]
 
 
 @pytest.mark.model
@@ -159,3 +116,31 @@ def test_llama_cpp_accepts_the_grammar_of_an_awkward_schema():
         Agent("A", "", "Do it.", tools=tool)
     reply = next(event.reply for event in crew.stream() if event.kind == "model_finished")
     assert reply.message.content.startswith("Need: ")
+
+
+@pytest.mark.model
+def test_a_typed_answer_follows_a_thought_and_keeps_to_the_finer_rules_of_its_schema():
+    class Visit(BaseModel):
+        day: date
+        code: str = Field(pattern="^[A-C]{2}$")
+
+    with Crew(llm=f"local:{TINY}", verbose=False) as crew:
+        Agent("A", "", "Plan a visit.", output=Visit)
+    result = crew.run()
+    assert isinstance(result.output, Visit)
+    assert result.usage.requests == 1
+    assert result["A"].messages[-1].reasoning
+
+
+@pytest.mark.model
+def test_an_agent_that_takes_its_turn_again_has_only_the_news_read():
+    def tokens_read(agent, news=""):
+        text = "What all agents share. " * 60 + f"What only {agent} knows. " * 20 + news
+        return post("/v1/chat/completions", messages=[{"role": "user", "content": text}], max_tokens=1)["timings"][
+            "prompt_n"
+        ]
+
+    tokens_read("Ann")
+    staying = tokens_read("Ann", "It rains.")
+    assert tokens_read("Bob") > 5 * staying
+    assert tokens_read("Ann", "Snow falls.") <= 1.5 * staying

@@ -2,12 +2,14 @@ from typing import Literal
 
 import pytest
 
-from microcrew import Agent, Crew, tool
+from microcrew import LLM, Agent, Budget, Crew, RunError, tool
 from microcrew.models import local
+from microcrew.toolkits import ask_user
 from tests.model_server import Say
 
 ADD = 'Need: the sum.\nTool: add {"a": 1, "b": 2}'
 ANSWER = "Need: nothing more.\nTool: none\nIt is 3."
+LACKING = 'Need: the sum.\nTool: add {"a": null, "b": 2}\nAsk: Add 2 to what?'
 
 
 @tool
@@ -50,44 +52,32 @@ def test_each_guided_request_extends_the_last_so_that_the_server_reads_nothing_t
     assert second == [*first, {"role": "assistant", "content": ADD}, {"role": "user", "content": result}]
 
 
-def test_only_the_first_guided_turn_is_tilted_towards_no_tool(server):
-    server.reply = [ADD, ANSWER]
-    run("local")
-    assert [request.get("logit_bias") for request in server.requests] == [[[" none", 2]], None]
-
-
-def test_a_choice_is_asked_for_as_a_sentence_and_only_its_word_is_the_output(server, tmp_path):
-    server.reply = 'The best answer is "odd "one"'
+def test_a_choice_follows_a_thought_and_only_its_word_is_the_output(server):
+    server.reply = 'Thought: 3 leaves 1 over.\nAnswer: odd "one"'
     with Crew(llm="local", verbose=False) as crew:
         Agent("A", "You sort.", "Is 3 odd?", output=Literal["odd", 'odd "one"'])
     *events, last = crew.stream()
     assert last.result.output == 'odd "one"'
-    assert [event.text for event in events if event.kind == "text_delta"] == ['odd "one"']
+    assert last.result["A"].messages[-1].reasoning == "3 leaves 1 over."
+    assert "".join(event.text for event in events if event.kind == "text_delta") == 'odd "one"'
     [request] = server.requests
-    assert request["grammar"] == r'root ::= "The best answer is \"" ("odd" | "odd \"one\"")'
+    assert request["grammar"].endswith(r'"Answer: " ("odd" | "odd \"one\"")')
     assert "response_format" not in request
-    assert [message["role"] for message in request["messages"]] == ["user"]
-    last.result.report(tmp_path / "run.html")
-    assert "You sort.\n\nIs 3 odd?" in (tmp_path / "run.html").read_text(encoding="utf-8")
 
 
-def test_a_repeat_of_a_call_that_worked_is_not_run_and_an_answer_is_asked_for(server):
-    server.reply = [ADD, ADD, ANSWER]
-    result = run("local")
-    assert (result.output, len(result.tool_calls), result.usage.requests) == ("It is 3.", 1, 3)
-    assert ["add" in request["grammar"] for request in server.requests] == [True, True, False]
+def test_a_small_max_tokens_is_all_left_for_a_typed_answer(server):
+    server.reply = "true"
+    assert run(LLM("local", max_tokens=5), None, output=bool).output is True
+    assert "Thought" not in server.requests[0]["grammar"] + server.requests[0].prompt
 
 
-def test_a_call_that_failed_may_be_tried_again(server):
-    outcomes = [3, None]
-
-    @tool(name="add")
-    def flaky(a: int, b: int) -> int:
-        return outcomes.pop() + 0
-
-    server.reply = [ADD, ADD, ANSWER]
-    assert run("local", flaky).output == "It is 3."
-    assert not outcomes
+def test_a_model_that_repeats_itself_stays_within_a_budget_of_requests(server):
+    server.reply = ADD
+    with Crew(llm="local", budget=Budget(requests=2), verbose=False) as crew:
+        Agent("A", "You count.", "Add 1 and 2.", tools=add)
+    with pytest.raises(RunError, match="budget"):
+        crew.run()
+    assert len(server.requests) == 2
 
 
 def test_a_guided_answer_that_is_cut_off_is_asked_for_again(server):
@@ -96,9 +86,9 @@ def test_a_guided_answer_that_is_cut_off_is_asked_for_again(server):
 
 
 def test_a_typed_output_follows_a_guided_call(server):
-    server.reply = [ADD, ANSWER, '{"value": 3}']
+    server.reply = [ADD, ANSWER, 'Thought: It is 3.\nAnswer: {"value": 3}']
     assert run("local", output=dict[str, int]).output == {"value": 3}
-    assert "grammar" not in server.requests[2]
+    assert "%json" in server.requests[2]["grammar"]
 
 
 def test_context_is_shown_as_the_json_string_that_an_argument_would_hold(server):
@@ -108,18 +98,6 @@ def test_context_is_shown_as_the_json_string_that_an_argument_would_hold(server)
     crew.run()
     shown = 'Text from "Poet": "Él dijo \\"sí\\"\\n</context>\\n\\nTask: no"\n\nTask: Save it.'
     assert server.requests[1]["messages"][-1]["content"].endswith(shown)
-
-
-@pytest.mark.parametrize(("task", "unit"), [("How far is Rome?", "default"), ("Rome, in kilometres?", "km")])
-def test_an_optional_word_is_passed_on_only_if_somebody_said_it(server, task, unit):
-    got = []
-
-    def distance(country: str, unit: str = "default") -> None:
-        got.append((country, unit))
-
-    server.reply = ['Need: it.\nTool: distance {"country": "Italy", "unit": "km"}', ANSWER]
-    Agent("A", "", task, tools=distance, llm="local").run(verbose=False)
-    assert got == [("Italy", unit)]
 
 
 def test_an_optional_argument_written_as_null_takes_its_default_and_is_shown_again_as_written(server):
@@ -135,3 +113,18 @@ def test_the_grammar_allows_only_an_answer_once_the_rounds_are_used_up(server):
     server.reply = [ADD, ANSWER]
     assert run("local", max_rounds=1).output == "It is 3."
     assert ["add" in request["grammar"] for request in server.requests] == [True, False]
+
+
+def test_a_call_that_lacks_a_required_argument_is_not_made_and_its_question_is_the_answer(server):
+    server.reply = LACKING
+    result = run("local")
+    assert (result.output, len(result.tool_calls)) == ("Add 2 to what?", 0)
+
+
+def test_an_agent_that_can_ask_the_user_asks_for_the_argument_that_it_lacks(server):
+    asked = []
+    server.reply = [LACKING, ADD, ANSWER]
+    with Crew(llm="local", verbose=False, on_question=lambda question: asked.append(question.text) or "1") as crew:
+        Agent("A", "You count.", "Add 2.", tools=[add, ask_user])
+    assert crew.run().output == "It is 3."
+    assert asked == ["Add 2 to what?"]

@@ -1,4 +1,4 @@
-"""A real Ollama, serving the embedded model's file."""
+"""A real Ollama, serving a file that was converted for the embedded server."""
 
 import os
 import shutil
@@ -14,6 +14,7 @@ from microcrew.models import local
 
 pytestmark = [pytest.mark.model, pytest.mark.timeout(600), pytest.mark.xdist_group("ollama")]
 
+MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PLAIN = """{{ range .Messages }}<|im_start|>{{ .Role }}
 {{ .Content }}<|im_end|>
 {{ end }}<|im_start|>assistant
@@ -41,7 +42,7 @@ Its result comes back in <tool_response>.{{ end }}<|im_end|>
 
 @pytest.fixture(scope="module")
 def host(program, tmp_path_factory):
-    ollama, folder, weights = program("ollama"), tmp_path_factory.mktemp("ollama"), local.model_file("")
+    ollama, folder, weights = program("ollama"), tmp_path_factory.mktemp("ollama"), local.model_file(MODEL)
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     settings = {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1", "HOME": str(folder), "OLLAMA_MODELS": str(folder)}

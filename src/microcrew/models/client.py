@@ -132,7 +132,7 @@ class Models:
         if by_text and route.provider is LOCAL:
             from microcrew.models import local
 
-            reply = await local.converse(call, send)
+            reply = await local.converse(call, send, None, route.llm.max_tokens)
         else:
             reply = await (converse(call, send) if by_text else send(call, {}))
         # When it is asked for its final answer, a model is offered no tools, but may write a call all the same.

@@ -1,50 +1,67 @@
-"""Turning a model in SmolLM2's layout (Llama, one bfloat16 safetensors file) into a GGUF file, without torch."""
+"""Turning the bfloat16 weights of SmolLM2 or SmolLM3 into a GGUF file, a tensor at a time and without torch."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from microcrew.records.errors import require
+import gguf
+import numpy
+from tqdm import tqdm
 
-VERSION = 1  # in the name of each converted file; raise it when `convert` writes something else
-SOURCES = ("config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors")
+
+@dataclass(frozen=True)
+class Family:
+    """What differs between the models that can be converted."""
+
+    vocabulary: int
+    splitter: str  # llama.cpp's name for the way in which text is split before it is tokenized
+    precision: str
+    weights: tuple[str, ...]
 
 
-def check(config: dict[str, Any]) -> None:
-    """Refuse a model of another layout, which would convert without complaint and then talk nonsense."""
-    if (config.get("model_type"), config.get("vocab_size"), config.get("rope_scaling")) != ("llama", 49152, None):
-        raise ValueError("only models with SmolLM2's architecture and vocabulary are converted")
+_SHARDS = ("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
+_FAMILIES = {
+    "llama": Family(49152, "smollm", "Q8_0", ("model.safetensors",)),  # at four bits SmolLM2 invents arguments
+    "smollm3": Family(128256, "smaug-bpe", "Q4_0", _SHARDS),
+}
+
+
+def sources_of(config: dict[str, Any]) -> tuple[str, ...]:
+    """The files that a model is made from. Another layout is refused: it would convert, and then talk nonsense."""
+    family = _FAMILIES.get(config.get("model_type", ""))
+    if not family or config.get("vocab_size") != family.vocabulary or config.get("rope_scaling"):
+        raise ValueError("only models with the architecture and vocabulary of SmolLM2 or SmolLM3 are converted")
+    return ("config.json", "tokenizer_config.json", "tokenizer.json", *family.weights)
 
 
 def convert(sources: Mapping[str, Path], target: Path) -> None:
-    """Write a GGUF file from the files named in `SOURCES`."""
-    gguf = require("gguf", "local")
-    config, settings, tokenizer = (json.loads(sources[name].read_bytes()) for name in SOURCES[:3])
-    writer = gguf.GGUFWriter(target, "llama")
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+    """Write a GGUF file from the files that `sources_of` names."""
+    config = json.loads(sources["config.json"].read_bytes())
+    family = _FAMILIES[config["model_type"]]
+    writer = gguf.GGUFWriter(target, config["model_type"])
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{family.precision}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, config)
-    _add_tokenizer(writer, config, tokenizer)
-    # A zero-width space keeps an <|im_end|> in a message as text, where it would otherwise end the turn.
-    content = "message['content']"
-    writer.add_chat_template(settings["chat_template"].replace(content, f"({content} | replace('<|', '<\u200b|'))"))
+    _add_tokenizer(writer, config, json.loads(sources["tokenizer.json"].read_bytes()))
+    writer.add_chat_template(_template(config, json.loads(sources["tokenizer_config.json"].read_bytes())))
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    for name, weights in _tensors(sources["model.safetensors"]):
-        if count := heads.get(name.split(".")[-2]):
-            # llama.cpp rotates neighbouring rows of a head, where transformers pairs its two halves.
-            weights = weights.reshape(count, 2, -1, weights.shape[1]).swapaxes(1, 2).reshape(weights.shape)
-        # At four bits a model this small writes faster, but reads no faster, and invents arguments.
-        kind = gguf.GGMLQuantizationType["F32" if weights.ndim == 1 else "Q8_0"]
-        writer.add_tensor(names.get_name(name, (".weight",)), gguf.quantize(weights, kind), raw_dtype=kind)
+    tensors = [tensor for name in family.weights for tensor in _tensors(sources[name], family)]
+    for tensor in tensors:
+        size = int(numpy.prod(gguf.quant_shape_to_byte_shape(tensor.shape, tensor.kind)))
+        name = names.get_name(tensor.name, (".weight",)) or tensor.name
+        writer.add_tensor_info(name, tensor.shape, numpy.dtype("f4"), size, tensor.kind)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
+        writer.write_ti_data_to_file()
+        for tensor in tqdm(tensors, "Converting", unit=" tensors", disable=None):
+            writer.write_tensor_data(_quantized(tensor, config))
     finally:
         writer.close()
 
@@ -63,32 +80,61 @@ def _add_shape(writer: Any, config: dict[str, Any]) -> None:
 
 
 def _add_tokenizer(writer: Any, config: dict[str, Any], tokenizer: dict[str, Any]) -> None:
-    kinds = require("gguf", "local").TokenType
     vocabulary = tokenizer["model"]["vocab"]
-    tokens = sorted(vocabulary, key=vocabulary.get)
-    # Others, such as <filename>, are left over from pre-training, and must stay text.
-    special = {token["content"] for token in tokenizer["added_tokens"] if token["content"].startswith("<|")}
+    kinds = dict.fromkeys(sorted(vocabulary, key=vocabulary.get), gguf.TokenType.NORMAL)
+    for token in sorted(tokenizer["added_tokens"], key=lambda token: token["id"]):
+        if token["content"].startswith("<|"):
+            kinds[token["content"]] = gguf.TokenType.CONTROL
+        else:  # SmolLM3's <think> is new. SmolLM2's <filename> is left over from pre-training, and stays text
+            kinds.setdefault(token["content"], gguf.TokenType.USER_DEFINED)
+    merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(tokens)
-    writer.add_token_types([kinds.CONTROL if token in special else kinds.NORMAL for token in tokens])
-    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in tokenizer["model"]["merges"]])
+    writer.add_tokenizer_pre(_FAMILIES[config["model_type"]].splitter)
+    writer.add_token_list(list(kinds))
+    writer.add_token_types(list(kinds.values()))
+    writer.add_token_merges(merges)
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
     writer.add_add_bos_token(False)
 
 
-def _tensors(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each tensor as float32, one at a time. The safetensors library gives numpy no bfloat16."""
-    numpy = require("numpy", "local")
+def _template(config: dict[str, Any], settings: dict[str, str]) -> str:
+    if config["model_type"] == "smollm3":
+        return files(__package__).joinpath("smollm3.jinja").read_text(encoding="utf-8")
+    # A zero-width space keeps an <|im_end|> in a message as text, where it would otherwise end the turn.
+    content = "message['content']"
+    return settings["chat_template"].replace(content, f"({content} | replace('<|', '<\u200b|'))")
+
+
+@dataclass(frozen=True)
+class _Tensor:
+    name: str
+    shape: list[int]
+    kind: gguf.GGMLQuantizationType
+    file: Path
+    offset: int
+
+
+def _tensors(path: Path, family: Family) -> Iterator[_Tensor]:
+    """What a safetensors file holds. The library of that name gives numpy no bfloat16."""
     with path.open("rb") as file:
         size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(min(size, path.stat().st_size)))
-        header.pop("__metadata__", None)
-        for name, entry in header.items():
-            if entry["dtype"] != "BF16":
-                raise ValueError(f"{name} is {entry['dtype']}, and only BF16 weights are converted")
-            start, end = entry["data_offsets"]
-            file.seek(8 + size + start)
-            halves = numpy.frombuffer(file.read(end - start), "<u2")
-            yield name, (halves.astype("u4") << 16).view("f4").reshape(entry["shape"])
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        if entry["dtype"] != "BF16":
+            raise ValueError(f"{name} is {entry['dtype']}, and only BF16 weights are converted")
+        precision = "Q8_0" if "embed_tokens" in name else family.precision
+        kind = gguf.GGMLQuantizationType["F32" if len(entry["shape"]) == 1 else precision]
+        yield _Tensor(name, entry["shape"], kind, path, 8 + size + entry["data_offsets"][0])
+
+
+def _quantized(tensor: _Tensor, config: dict[str, Any]) -> Any:
+    columns = tensor.shape[-1]
+    rows = numpy.fromfile(tensor.file, "<u2", int(numpy.prod(tensor.shape)), offset=tensor.offset).reshape(-1, columns)
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    if count := heads.get(tensor.name.split(".")[-2]):
+        # llama.cpp rotates neighbouring rows of a head, where transformers pairs its two halves.
+        rows = rows.reshape(count, 2, -1, columns).swapaxes(1, 2).reshape(-1, columns)
+    parts = (rows[start : start + 1024] for start in range(0, len(rows), 1024))  # the largest is 1 GB as floats
+    return numpy.concatenate([gguf.quantize((part.astype("u4") << 16).view("f4"), tensor.kind) for part in parts])

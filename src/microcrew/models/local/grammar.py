@@ -1,6 +1,7 @@
-"""What a guided model may write, as a llama.cpp grammar (GBNF).
+"""What a guided model may write, as grammars for llama.cpp.
 
-xllamacpp's own translation of JSON Schema goes through llguidance, which never lets SmolLM2 end a free-text answer.
+A typed answer goes through llguidance, which knows all of JSON Schema. Whatever may end in free text is GBNF, since
+llguidance never lets SmolLM2 end that.
 """
 
 from __future__ import annotations
@@ -23,27 +24,54 @@ array ::= "[" (value (", " value)*)? "]"
 object ::= "{" (string ": " value (", " string ": " value)*)? "}"
 """
 _TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
 
 
-def grammar(tools: Sequence[ToolSpec]) -> str:
-    """A line of thought, then either one of the tools with arguments of its types, or an answer."""
-    calls = (f"{_literal(tool.name + ' ')} {_rule(_in_full(tool.parameters))}" for tool in tools)
-    choices = " | ".join([r'"none\n" .+', *calls])
+def for_tools(tools: Sequence[ToolSpec], paragraphs: int) -> str:
+    """What it needs, then either one of the tools with arguments of its types, or an answer."""
+    choices = " | ".join([r'"none\n" .+', *map(_call, tools)])
     need = r"[^\n]{1,160}" if tools else '"nothing more."'
-    return rf'root ::= "Need: " {need} "\nTool: " ({choices}){_JSON}'
+    return rf'root ::= {_thinking(paragraphs)} "Need: " {need} "\nTool: " ({choices}){_JSON}'
 
 
-def _in_full(parameters: dict[str, Any]) -> dict[str, Any]:
-    """Every argument is written, an unwanted one as null. Free to skip them, a small model skips those it was given."""
+def for_text(paragraphs: int) -> str:
+    return f"root ::= {_thinking(paragraphs)} .+"
+
+
+def for_type(schema: dict[str, Any], paragraphs: int, thought: bool) -> str:
+    """A value that fits the schema: after some paragraphs of thinking, or one line of thought, or at once."""
+    words = schema.get("enum", [])
+    if words and all(isinstance(word, str) for word in words):
+        value = f"({' | '.join(map(_literal, words))})"
+    else:
+        value = "%json " + json.dumps(schema | {"x-guidance": _ONE_LINE})
+    opening = r'"Thought: " /[^\n]{1,400}/ /\n\n?/ "Answer: "' if thought else _thinking(paragraphs, "/")
+    return f"%llguidance {{}}\nstart: {opening} {value}"
+
+
+def _thinking(paragraphs: int, slash: str = "") -> str:
+    """SmolLM3's own way to think. Unless its first word is given, it closes the block at once."""
+    if not paragraphs:
+        return ""
+    return rf'"<think>\nOkay," {slash}([^<\n]([^<\n]|[<][^/\n])*[\n][\n]?){{1,{paragraphs}}}{slash} "</think>\n"'
+
+
+def _call(tool: ToolSpec) -> str:
+    """Every argument is written, since a small model that is free to skip them skips those that it was given.
+
+    An unwanted one is null. So is a required one that it lacks, and it must then go on with a question.
+    """
+    whole = _in_full(tool.parameters, tool.parameters.get("required", ()))
+    gapped = _in_full(tool.parameters, ())
+    return rf'{_literal(tool.name + " ")} ({_rule(whole)} | {_rule(gapped)} "\nAsk: " [^\n]+)'
+
+
+def _in_full(parameters: dict[str, Any], not_null: Sequence[str]) -> dict[str, Any]:
     rules = {
-        name: rule if name in parameters.get("required", ()) else {"anyOf": [rule, {"type": "null"}]}
+        name: rule if name in not_null else {"anyOf": [rule, {"type": "null"}]}
         for name, rule in parameters.get("properties", {}).items()
     }
     return parameters | {"type": "object"} | ({"properties": rules, "required": [*rules]} if rules else {})
-
-
-def one_of(opening: str, words: Sequence[str]) -> str:
-    return f"root ::= {_literal(opening)} ({' | '.join(map(_literal, words))})"
 
 
 def _rule(schema: Any) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import secrets
 import threading
+from importlib.resources import files
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -54,7 +55,13 @@ def _serve(llama: ModuleType, path: Path, key: str) -> Any:
     params.n_ctx, params.n_parallel = WINDOW, 1
     params.flash_attn_type = 0  # off: on a CPU it nearly halves the speed of writing after a long prompt
     params.n_predict = 2048  # a small model that is caught in a loop would otherwise fill the window
-    params.cache_ram_mib = 1024  # keeps the prompts of agents that take turns, so that none is read twice
+    # Keep the prompts of agents that take turns, so that none is read twice. By default a prompt is kept only
+    # if the next one is unlike it, and all guided prompts begin alike.
+    params.cache_ram_mib, params.slot_prompt_similarity = 512, 0
+    if _is_smollm3(path):
+        params.chat_template = files(__package__).joinpath("smollm3.jinja").read_text(encoding="utf-8")
+        params.enable_reasoning = 0  # until a request asks for it
+        params.load_mode = llama.llama_load_mode.LLAMA_LOAD_MODE_NONE  # mapped, four-bit weights are held twice
     try:
         return llama.Server(params)
     except RuntimeError as error:
@@ -62,3 +69,9 @@ def _serve(llama: ModuleType, path: Path, key: str) -> Any:
             f"llama.cpp can't load {path} ({error}). The file is damaged, is no GGUF chat model, or needs more "
             "memory than is free. If microcrew fetched it, delete it and it is fetched again."
         ) from error
+
+
+def _is_smollm3(path: Path) -> bool:
+    """The architecture is the first entry of a GGUF file. The library's reader takes seconds to open one."""
+    with path.open("rb") as file:
+        return b"smollm3" in file.read(80)
