@@ -17,7 +17,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from microcrew import Agent, Crew, Tool
+from microcrew import Agent, Budget, Crew, Tool
 
 BACKSTORY = "You are a careful assistant at a small firm. You get things done and report briefly."
 KINDS = ("no tool fits", "stops when done", "two steps")  # by the number of calls
@@ -59,22 +59,22 @@ def stand_in(spec, calls):
 
 def attempt(task, llm, backstory):
     """The calls that an agent makes for a task, and its answer."""
-    with Crew(llm=llm, verbose=False) as crew:
-        tools = [stand_in(spec, task.get("calls", [])) for spec in task["tools"]]
-        Agent("Assistant", backstory, task["task"], tools=tools, max_rounds=4)
-    calls, answer = [], ""
-    for event in crew.stream():
-        if event.kind == "model_finished":
-            calls += [(call.name, call.arguments) for call in event.reply.message.tool_calls]
-            answer = event.reply.message.content
-            if "expected" in task:
-                break
-    return calls, answer
+    tools = [stand_in(spec, task.get("calls", [])) for spec in task.get("tools", [])]
+    requests = len(task.get("calls", [])) + 1
+    with Crew(llm=llm, budget=Budget(requests=requests), verbose=False) as crew:
+        Agent("Assistant", backstory, task["task"], tools=tools, output=bool if "met" in task else None)
+    replies = [event.reply.message for event in crew.stream() if event.kind == "model_finished"]
+    calls = [(call.name, call.arguments) for reply in replies for call in reply.tool_calls]
+    return calls, replies[-1].content
 
 
 def passes(task, calls, answer):
+    if "met" in task:
+        return answer == json.dumps(task["met"])
     if "expected" in task:
         return bool(calls) and matches(*calls[0], task["expected"])
+    if "calls" not in task:
+        return calls[0][0] == "ask_user" if calls else answer.endswith("?")
     return (
         len(calls) == len(task["calls"])
         and all(matches(*call, expected) for call, expected in zip(calls, task["calls"], strict=True))
@@ -95,7 +95,7 @@ def main():
         began = time.perf_counter()
         calls, answer = attempt(task, options.llm, options.backstory)
         right = passes(task, calls, answer)
-        scores["first call" if "expected" in task else KINDS[min(len(task["calls"]), 2)]].append(right)
+        scores[task.get("kind", "first call")].append(right)
         print(
             "ok  " if right else "MISS",
             task["id"],

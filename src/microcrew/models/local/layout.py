@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import textwrap
 from collections.abc import Iterator
 from dataclasses import replace
@@ -38,7 +37,7 @@ def about_tools(call: ModelRequest) -> bool:
 
 def _under_headings(call: ModelRequest) -> ModelRequest:
     """Context under plain headings. Shown tags, a small model answers in tags."""
-    task = _task(call)
+    task = call.task
     if not (task and task.context):
         return call
     pieces = [f"From {sender}:\n{text}" if sender else text for sender, text in task.context]
@@ -53,7 +52,7 @@ def _with_tools(call: ModelRequest) -> Iterator[Message]:
         if message.role == "system":
             yield Message("user", message.content)
     yield Message("user", "\n".join(["Tools:", *map(_signature, call.tools)]))
-    task, own = Task(0, (), ""), _task(call)
+    task, own = Task(0, (), ""), call.task
     for position, message in enumerate(call.messages):
         if message.role == "user":
             task = own if own and own.position == position else Task(position, (), message.content)
@@ -97,19 +96,3 @@ def _signature(tool: ToolSpec) -> str:
 
 def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def _task(call: ModelRequest) -> Task | None:
-    if call.task:
-        return call.task
-    for position, message in enumerate(call.messages):
-        pieces, end = [], 0
-        while message.role == "user" and (block := _CONTEXT.match(message.content, end)):
-            pieces.append((json.loads(block[2] or '""'), block[3]))
-            end = block.end()
-        if pieces:
-            return Task(position, tuple(pieces), message.content[end:])
-    return None
-
-
-_CONTEXT = re.compile(r'<(context\d*)(?: from=(".*"))?>\n((?s:.*?))\n</\1>\n+')

@@ -15,7 +15,7 @@ _EXCHANGES = (
     (
         "Tools:\n- track_flight(code: string): Get the arrival time of a flight.\n"
         "- find_flight(passenger: string): Find the flight that a passenger is on.\n\nTask: When does Li Wei land?",
-        'Need: the flight code, which another tool gives.\nTool: find_flight {"passenger": "Li Wei"}',
+        'Need: the flight code, which is not given, so first another tool.\nTool: find_flight {"passenger": "Li Wei"}',
     ),
     (
         f"find_flight gave: KL605{LEFT}When does Li Wei land?",
@@ -31,10 +31,11 @@ _EXCHANGES = (
     ),
     (
         "Task: Find my flight.",
-        'Need: the flight.\nTool: find_flight {"passenger": null}\nAsk: What is your name?',
+        'Need: the passenger, which only the user knows.\nTool: find_flight {"passenger": null}\nAsk: What is your name?',
     ),
     (
-        "Tools:\n- print_card(words: string, copies: integer, font?: string, size?: integer): Print a card.\n\n"
+        "Tools:\n- print_card(words: string, copies: integer, font?: string, size?: integer): Print a card.\n"
+        "- get_motto(): Get the motto of the day.\n- ask_user(question: string): Ask the user for a detail.\n\n"
         "Task: Suggest a name for a jazz band.",
         "Need: writing, which I can do myself.\nTool: none\nThe Blue Hours.",
     ),
@@ -48,14 +49,25 @@ _EXCHANGES = (
         "Need: nothing more.\nTool: none\nThe cards are printed.",
     ),
     (
-        "Task: Print cards that say Welcome.",
-        "Need: printing.\n"
-        'Tool: print_card {"words": "Welcome", "copies": null, "font": null, "size": null}\nAsk: How many cards?',
+        "Task: What is a font?",
+        "Need: general knowledge, which I have.\nTool: none\nA design of letters.",
     ),
     (
-        "Task: Print 5 cards for me.",
-        "Need: printing.\n"
-        'Tool: print_card {"words": null, "copies": 5, "font": null, "size": null}\nAsk: What should the cards say?',
+        "Task: Print a card.",
+        "Need: the words, which only the user knows.\n"
+        'Tool: print_card {"words": null, "copies": 1, "font": null, "size": null}\nAsk: What should it say?',
+    ),
+    (
+        "Task: Print one card with the motto.",
+        "Need: the words, which are not given, so first another tool.\nTool: get_motto {}",
+    ),
+    (
+        f"get_motto gave: Be kind{LEFT}Print one card with the motto.",
+        'Need: printing.\nTool: print_card {"words": "Be kind", "copies": 1, "font": null, "size": null}',
+    ),
+    (
+        f"print_card gave: Printed.{LEFT}Print one card with the motto.",
+        "Need: nothing more.\nTool: none\nThe card says: Be kind.",
     ),
 )
 
