@@ -186,11 +186,11 @@ def test_the_planner_is_shown_the_schema_only_after_an_invalid_plan():
     assert '"maxItems": 5' in second
 
 
-def test_a_repeated_part_is_left_out_unless_it_has_new_input():
+def test_two_parts_with_the_same_words_stay_two_unless_they_also_have_one_name():
     def same(name, *after):
-        return part(name, "make_tool", task="Sum up.", after=after)
+        return part(name, "make_tool", task="Roll the die.", after=after)
 
-    parts = plan(same("A"), same("A"), same("B", "A"), part("C", "make_tool", after=["B"]), same("D", "C"))
-    meta = meta_with({"Planner": parts, "A": "a", "C": "c", "D": "d"})
-    kept = meta.run("Work.")["Planner"].output.agents
-    assert [(one.name, one.depends_on) for one in kept] == [("A", []), ("C", ["A"]), ("D", ["C"])]
+    meta = meta_with({"Planner": plan(same("A"), same("A"), same("B"), same("C", "A")), "A": "1", "B": "2", "C": "3"})
+    result = meta.run("Roll three times.")
+    assert [one.name for one in result["Planner"].output.agents] == ["A", "B", "C"]
+    assert [result[name].output for name in "ABC"] == ["1", "2", "3"]

@@ -43,24 +43,11 @@ def _checked(parts: list[Part], tools: Sequence[str]) -> list[Part]:
     """A `SpecError` is a `ValueError`, so a cycle, or a name that is unknown or taken, goes back to the model."""
     slips = set(tools) - {part.name for part in parts}  # a small model also lists tools as what it depends on
     for part in parts:
-        part.depends_on = [name for name in part.depends_on if name not in slips]
-    parts = _without_repeats(parts)
+        part.depends_on = [name for name in dict.fromkeys(part.depends_on) if name not in slips]
+    # A small model may write one part over and over, name and all. Under another name, the same words are more work.
+    parts = [part for index, part in enumerate(parts) if part not in parts[:index]]
     build_crew(as_spec("plan", "", parts))
     return parts
-
-
-def _without_repeats(parts: list[Part]) -> list[Part]:
-    """A small model writes one part over and over until the plan is full. A repeat with no new input is left out."""
-    kept: list[Part] = []
-    names: dict[str, str] = {}
-    for part in parts:
-        part.depends_on = list(dict.fromkeys(names.get(name, name) for name in part.depends_on))
-        same = (one for one in kept if (one.role, one.task, one.tools) == (part.role, part.task, part.tools))
-        if first := next((one for one in same if {*part.depends_on} <= {one.name, *one.depends_on}), None):
-            names[part.name] = first.name
-        else:
-            kept.append(part)
-    return kept
 
 
 def as_spec(name: str, goal: str, parts: Sequence[Part]) -> CrewSpec:
