@@ -13,8 +13,8 @@ PASSWORD = "hunter2-Qx7"
 
 
 class PostgresServer:
-    def __init__(self, pg_ctl):
-        self.pg_ctl = pg_ctl
+    def __init__(self, pg_ctl, fsync=False):
+        self.pg_ctl, self.fsync = pg_ctl, fsync
         self.folder = Path(tempfile.mkdtemp(prefix="microcrew-postgres-"))
         self.user = "nobody" if os.geteuid() == 0 else None  # the server refuses to run as root
         self.uses = 0
@@ -34,7 +34,7 @@ class PostgresServer:
         shutil.rmtree(self.folder)
 
     def start(self):
-        options = f"-h 127.0.0.1 -p {self.port} -k '' -c fsync=off"
+        options = f"-h 127.0.0.1 -p {self.port} -k '' -c fsync={self.fsync}"
         self._control("start", "-l", "log", "-o", options)
 
     def crash(self):

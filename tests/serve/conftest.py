@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from microcrew.serve import create_app
+from microcrew.serve import create_app, ledger, replicas
 from tests.serve.serving import served
 
 
@@ -15,3 +15,11 @@ def serve():
 @pytest.fixture(params=["in memory", "in a store"])
 def store(request, tmp_path):
     return tmp_path / "runs.db" if request.param == "in a store" else None
+
+
+@pytest.fixture
+def brisk(monkeypatch):
+    """Replicas look at the store more often than they do in use."""
+    monkeypatch.setattr(ledger, "POLL", 0.02)
+    monkeypatch.setattr(replicas, "POLL", 0.02)
+    monkeypatch.setattr(replicas, "SWEEP", 0.1)

@@ -1,6 +1,7 @@
 """Real servers on loopback, in a thread or as a process."""
 
 import asyncio
+import json
 import re
 import socket
 import subprocess
@@ -12,7 +13,7 @@ from contextlib import contextmanager
 import httpx
 import uvicorn
 
-from microcrew import Agent, Crew, step, tool
+from microcrew import Agent, Crew, ModelError, step, tool
 from microcrew.testing import ScriptedLLM, call
 from microcrew.toolkits import ask_user
 
@@ -121,3 +122,46 @@ class Gate:
             self.cancelled.append(message)
             raise
         return message
+
+
+def events_of(http, run_id, **options):
+    reply = http.get(f"/runs/{run_id}/events", **options)
+    return [json.loads(line[6:]) for line in reply.text.split("\n") if line.startswith("data: ")]
+
+
+class Refunds:
+    """A crew that refunds, and whose last reply is held while `open` is false. `failures` of those replies fail."""
+
+    def __init__(self, approve=False, **settings):
+        self.open, self.failures, self.refunded, self.held, self.cancelled = True, 0, [], [], []
+
+        def refund() -> str:
+            self.refunded.append(1)
+            return "Refunded."
+
+        self.crew = crew_of(self.reply, tool(refund, approve=approve), **settings)
+
+    async def reply(self, request):
+        last = request.messages[-1]
+        if last.role != "tool":
+            return call("refund") if last.content == "refund" else recall(request)
+        self.held.append(1)
+        try:
+            while not self.open:
+                await asyncio.sleep(0.01)
+        except asyncio.CancelledError:
+            self.cancelled.append(1)
+            raise
+        self.failures -= 1
+        return ModelError("no credit") if self.failures >= 0 else last.content
+
+
+@contextmanager
+def hanging_up(http, path, body, headers=()):
+    """Sends a request, and hangs up at the end of the block."""
+    content = json.dumps(body)
+    head = {"Host": "localhost", "Content-Type": "application/json", "Content-Length": len(content), **dict(headers)}
+    lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in head.items()), "", content]
+    with socket.create_connection(("127.0.0.1", http.base_url.port)) as connection:
+        connection.sendall("\r\n".join(lines).encode())
+        yield

@@ -115,3 +115,10 @@ def test_a_client_that_leaves_a_stream_leaves_no_work_and_no_place_taken(serve, 
     eventually(lambda: gate.cancelled)
     gate.open = True
     assert chat(client, [], "again") == "again"
+
+
+def test_the_listed_model_can_be_retrieved(serve):
+    client = connect(serve(crew_of(recall, name="team/helper")))
+    assert client.models.retrieve("team/helper") == client.models.list().data[0]
+    with pytest.raises(openai.NotFoundError, match="team/helper"):
+        client.models.retrieve("another")

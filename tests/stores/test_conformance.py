@@ -150,7 +150,7 @@ def test_claims_on_a_name_are_served_in_order(store, place):
         tickets = [each.claims.line_up("talk") for each in (store, other, store)]
         assert [is_first for _, is_first in tickets] == [True, False, False]
         for ticket, _ in tickets:
-            assert other.claims.heads(["talk"]) == {ticket}
+            assert other.claims.head_of("talk") == ticket
             store.claims.give_up(ticket)
 
 

@@ -56,11 +56,16 @@ def plot(args: argparse.Namespace) -> None:
 
 def serve(args: argparse.Namespace) -> None:
     from microcrew import serve as service
+    from microcrew.spec.names import find_code
 
     port = args.port or os.environ.get("PORT") or "8080"
     if not (port.isdecimal() and len(port) <= 5 and int(port) < 2**16):
         raise ConfigError(f"{port!r} is no port. Give --port, or $PORT, a number up to 65535.")
-    service.serve(load_target(args), host=args.host, port=int(port), token=os.environ.get("MICROCREW_TOKEN") or None)
+    crew = load_target(args)
+    identify = find_code(args.identify, Path.cwd()) if args.identify is not None else None
+    if args.identify is not None and not callable(identify):
+        raise ConfigError(f"{args.identify} is no function. Give --identify one that takes the request.")
+    service.serve(crew, host=args.host, port=int(port), identify=identify)
 
 
 def worker(args: argparse.Namespace) -> None:

@@ -50,8 +50,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("-o", "--output", type=Path, metavar="FILE", help="draw it in a .svg, .png, .pdf or .dot file")
 
     add = command(serve, "Serve a crew over HTTP.", "target", "--llm", "--store")
-    add("--host", default="127.0.0.1", help="any address but loopback needs MICROCREW_TOKEN")
+    add("--host", default="127.0.0.1", help="any address but loopback needs MICROCREW_TOKEN or --identify")
     add("--port", help="default: $PORT, or 8080")
+    add("--identify", metavar="MODULE:FUNCTION", help="takes a request, and returns its user's id or None")
 
     add = command(worker, "Do a crew's work for Temporal.", "target", "--llm")
     add("--engine", required=True, metavar="URL", help="temporal://host:port")

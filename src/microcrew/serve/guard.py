@@ -4,21 +4,45 @@ from __future__ import annotations
 
 import asyncio
 import hmac
+import inspect
 import ipaddress
 import re
+import uuid
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Annotated, Any
 
+from fastapi import Depends
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from microcrew.records.codec import valid_unicode
 from microcrew.remote import HOPS_HEADER, hops
+from microcrew.serve.orders import Caller
+from microcrew.serve.service import log
 
 MAX_BODY = 2**20  # bytes
+MAX_UPLOAD = 32 * 2**20  # bytes, on the routes that take attachments
 MAX_HOPS = 5
+MAX_ID = 255  # characters, of a user's id or an Idempotency-Key
 OPEN = ("/health", "/docs", "/openapi.json")
+UPLOADS = ("/runs", "/v1/chat/completions")
+
+Identify = Callable[[Request], Any]
+
+_ENCODED_FILE = re.compile(rb";base64,[\w+/=\\]+")
+
+
+async def caller_of(request: Request) -> Caller:
+    caller: Caller = request.state.microcrew_caller
+    return caller
+
+
+KnownCaller = Annotated[Caller, Depends(caller_of)]
 
 
 def refusal(error: HTTPException) -> JSONResponse:
@@ -35,26 +59,45 @@ def is_loopback(host: str, a_name: bool = False) -> bool:
 
 
 class Guard:
-    """Runs each request as a task of its own, which is cancelled if the client leaves."""
+    """Finds out who calls, and runs each request as a task of its own, which is cancelled if the client leaves."""
 
-    def __init__(self, app: ASGIApp, token: str) -> None:
-        self.app, self._token = app, token
+    def __init__(self, app: ASGIApp, token: str, identify: Identify | None, on_request: Callable[[], None]) -> None:
+        self.app, self._token, self._identify, self._on_request = app, token, identify, on_request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"].removeprefix(scope.get("root_path", "")) in OPEN:
+        self._on_request()
+        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
+        if scope["type"] != "http" or path in OPEN:
             return await self.app(scope, receive, send)
-        request = Request(scope, receive)
+        request = Request(scope)
+        limit = MAX_UPLOAD if path in UPLOADS else MAX_BODY
         try:
-            _check_token(request, self._token) if self._token else _check_is_local(request)
-            hops.set(_hops(request))
-            body = await _body(request)
+            request.state.microcrew_caller = caller = await self._admit(request)
+            if int(request.headers.get("content-length", 0)) > limit:  # the middleware's own refusal is no JSON
+                raise _too_large()
         except HTTPException as error:
             return await refusal(error)(scope, receive, send)
+        hops.set(caller.hops)
+        return await RequestBodyLimitMiddleware(self._until_left, limit)(scope, receive, send)
+
+    async def _admit(self, request: Request) -> Caller:
+        if self._token:
+            _check_token(request, self._token)
+        elif not self._identify:
+            _check_is_local(request)
+        user = await _user(self._identify, request) if self._identify else None
+        key = request.headers.get("idempotency-key", "").strip()
+        if len(key) > MAX_ID:
+            raise HTTPException(400, f"An Idempotency-Key has at most {MAX_ID} characters. A UUID makes a good one.")
+        return Caller(user, key or None, _hops(request))
+
+    async def _until_left(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            body = await _body(Request(scope, receive))
+        except HTTPException as error:
+            return await refusal(_too_large() if error.status_code == 413 else error)(scope, receive, send)
         except ClientDisconnect:
             return None
-        return await self._until_left(scope, body, receive, send)
-
-    async def _until_left(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
         work = asyncio.ensure_future(self.app(scope, inbox.get, send))
@@ -66,6 +109,27 @@ class Guard:
             work.cancel()
         with suppress(asyncio.CancelledError):
             await work
+        return None
+
+
+async def _user(identify: Identify, request: Request) -> str:
+    try:
+        user = (
+            identify(request) if inspect.iscoroutinefunction(identify) else await run_in_threadpool(identify, request)
+        )
+        if inspect.isawaitable(user):
+            user = await user
+    except HTTPException as error:
+        raise HTTPException(error.status_code, str(error.detail), error.headers) from None
+    except Exception:
+        log.exception("identify failed.")  # its message may hold a credential, so the caller does not get it
+        raise HTTPException(500, "The service could not tell who you are. Its log says why.") from None
+    if user is None or user is False or user == "":
+        advice = "The service does not know who you are. Sign in, or send your credentials."
+        raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
+    if user is True or not isinstance(user, str | int | uuid.UUID) or len(str(user)) > MAX_ID:
+        raise HTTPException(500, f"identify must return an id of at most {MAX_ID} characters, or None.")
+    return str(user)
 
 
 def _check_token(request: Request, token: str) -> None:
@@ -88,24 +152,24 @@ def _check_is_local(request: Request) -> None:
 
 
 def _hops(request: Request) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", count := request.headers.get(HOPS_HEADER, "0")):
+    count = request.headers.get(HOPS_HEADER, "0")
+    if not re.fullmatch(r"[0-9]{1,9}", count):
         raise HTTPException(400, f"The header {HOPS_HEADER} must be a whole number.")
     if int(count) > MAX_HOPS:
-        raise HTTPException(
-            508, f"Services may call each other at most {MAX_HOPS} hops deep. Answer with what you have."
-        )
+        advice = f"Services may call each other at most {MAX_HOPS} hops deep. Answer with what you have."
+        raise HTTPException(508, advice)
     return int(count)
 
 
 async def _body(request: Request) -> bytes:
-    too_large = HTTPException(413, f"The body is over the limit of {MAX_BODY:,} bytes. Send less.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY:
-            raise too_large
+    body = await request.body()
+    if len(body) > MAX_BODY and len(_ENCODED_FILE.sub(b"", body)) > MAX_BODY:
+        raise _too_large()
     if body and request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, "Send the body as JSON, with the header `Content-Type: application/json`.")
-    return bytes(body)
+    return body
+
+
+def _too_large() -> HTTPException:
+    limits = f"{MAX_BODY:,} bytes, or {MAX_UPLOAD:,} with attachments on a route that takes them"
+    return HTTPException(413, f"The body is over the limit of {limits}. Send less.")

@@ -26,7 +26,7 @@ def run_server(app: FastAPI, host: str, port: int) -> None:
             await app.state.service.stop()  # first, since uvicorn waits for the requests that wait for runs
             await super().shutdown(sockets)
 
-    if not (app.state.has_token or is_loopback(host)):
+    if not (app.state.is_guarded or is_loopback(host)):
         raise ConfigError(f"Other machines can reach {host!r}, so it needs a token. Set MICROCREW_TOKEN to a secret.")
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

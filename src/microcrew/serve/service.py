@@ -1,177 +1,174 @@
-"""The runs of a served crew: admitting, ordering, starting, finding and stopping them."""
+"""The runs of a served crew: admitting, starting, finding and stopping them."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-import os
 import time
-import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from starlette.exceptions import HTTPException
 
 from microcrew.crew import Crew
-from microcrew.records.events import Event, RunStarted, TextDelta
-from microcrew.records.messages import Message
-from microcrew.remote import hops
-from microcrew.result import Result
-from microcrew.runner import Inputs
-from microcrew.serve.job import Job
-from microcrew.stores import Store
+from microcrew.records.codec import jsonable
+from microcrew.records.errors import RunError
+from microcrew.records.events import Event, RunStarted
+from microcrew.serve.dispatch import Dispatch
+from microcrew.serve.job import CUT_SHORT, Job, cancel_once
+from microcrew.serve.ledger import MemoryLedger, StoreLedger
+from microcrew.serve.orders import Caller, Order, Wish, as_answer
+from microcrew.stores import AlreadyRunning, Store
 
 MAX_RUNS = 256  # in flight, counting those that wait for their turn in a conversation
 MAX_KEPT = 500  # with no store: the paused runs kept in memory, and as many that have ended
 GRACE = 3.0  # seconds that runs get to finish when the service stops
 
-
-@dataclass(frozen=True)
-class Order:
-    """What to run. A `run_id` that the service knows is continued."""
-
-    inputs: Inputs = None
-    run_id: str | None = None
-    answers: Mapping[str, Any] | None = None
-    turns: tuple[Message, ...] | None = None
+log = logging.getLogger("microcrew")
 
 
 class Service:
+    """Every method that takes a `Caller` shows that caller their own runs and sessions alone."""
+
     def __init__(self, crew: Crew) -> None:
-        crew.topological_sort()  # wrong wiring is an error now, not at the first request
+        self._name = crew.prepare_run().crew_name  # wrong wiring is an error now, not at the first request
         self.crew, self.stopping = crew, False
         self.store = crew.store if isinstance(crew.store, Store | None) else Store(crew.store)
-        self._live: dict[str, Job] = {}
-        self._paused: dict[str, Job] = {}  # apart, so that a rush of other runs drops no question
-        self._ended: dict[str, Job] = {}
-        self._latest: weakref.WeakValueDictionary[str, Job] = weakref.WeakValueDictionary()
-        self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self.ledger = StoreLedger(self.store, self._name) if self.store else MemoryLedger(MAX_KEPT)
+        self._tasks: set[asyncio.Task[Any]] = set()
         self._admitted: Counter[int] = Counter()  # by hops, so that callers can't use up their callbacks' room
 
-    async def converse(self, session: str | None, message: str) -> Job:
-        """Take a conversation's next message, which is an answer if its latest run waits for one."""
-        arrived = time.time()
-
-        def order() -> Order:
-            last = self._latest_of(session) if session else None
-            # A "yes" that was sent before an approval was asked for was not meant for it.
-            if last and last.questions and (last.events[-1].time <= arrived or not last.questions[0].approval):
-                return Order(run_id=last.run_id, answers={last.questions[0].id: message})
-            match last and last.status in ("cancelled", "interrupted") and last.events:
-                case [RunStarted(inputs=inputs, run_id=run_id), *_] if inputs == {"message": message}:
-                    return Order(run_id=run_id)  # sent again, so what was done is not done twice
-            return Order(message)
-
-        job = await self.start(session, order)
-        await job.finished()
-        return job
-
-    async def start(
-        self, session: str | None, order: Callable[[], Order], *, deltas: bool = False, tied: bool = True
+    async def converse(
+        self, caller: Caller, session_id: str, message: Any, *, waits: bool = True, deltas: bool = False
     ) -> Job:
-        """Wait for the session's turn, then start what `order()` says. What keeps a run from starting is raised."""
-        depth = hops.get()
-        if self._admitted[depth] >= MAX_RUNS:
-            raise HTTPException(429, f"{MAX_RUNS} runs are in flight. Try again shortly.", {"Retry-After": "1"})
-        with ExitStack() as held:
-            self._admitted[depth] += 1
-            held.callback(self._admitted.subtract, [depth])
-            if session:
-                turn = self._turns.setdefault(session, asyncio.Lock())
-                await turn.acquire()
-                held.callback(turn.release)
-            job, task = self._launch(session, order(), deltas)
-            release = held.pop_all().close
-            task.add_done_callback(lambda _: release())
-        if tied:
-            job.tie_to_request()
-        await job.changed.wait()
-        if not job.events:
-            raise HTTPException(503, "The run was cancelled.") if task.cancelled() else task.exception() or RuntimeError
-        return job
+        """Start on a conversation's next message, which is an answer if its latest run waits for one."""
+        arrived, inputs = time.time(), {"message": message}
+        # Another service's call is no message of the user's: it waits for no turn, answers nothing and leaves no turn.
+        session = None if caller.hops else caller.stored_session(session_id)
 
-    def _launch(self, session: str | None, order: Order, deltas: bool) -> tuple[Job, asyncio.Task[Result]]:
+        async def decide() -> Order:
+            last = await self.ledger.latest(session) if session else None
+            if not (last and caller.owns(last)):
+                return Order(inputs)
+            # A "yes" that was sent before an approval was asked for was not meant for it.
+            if last.end and last.questions and (last.end.time <= arrived or not last.questions[0].approval):
+                return Order(earlier=last, answers={last.questions[0].id: as_answer(message)})
+            if last.status in CUT_SHORT and jsonable(last.inputs.get("message")) == jsonable(message):
+                return Order(earlier=last)
+            return Order(inputs)
+
+        return await self.start(caller, Wish(decide, [session_id, message], session, waits, deltas, is_message=waits))
+
+    async def start(self, caller: Caller, wish: Wish) -> Job:
+        """Returns once the run has started, or has ended if the request is a repeat. A refusal is raised.
+
+        A client that waits takes the run along when it leaves, unless its Idempotency-Key says that it will be back.
+        """
+        if self._admitted[caller.hops] >= MAX_RUNS:
+            raise HTTPException(429, f"{MAX_RUNS} runs are in flight. Try again shortly.", {"Retry-After": "1"})
+        self._admitted[caller.hops] += 1
+        dispatch = Dispatch(self.ledger, self._drive, self._name, caller, wish)
+        task = asyncio.create_task(dispatch.attend())
+        self._tasks.add(task)
+        task.add_done_callback(lambda _: self._dismiss(task, caller))
+        if wish.waits and not caller.key and (request := asyncio.current_task()):
+            request.add_done_callback(lambda _: cancel_once(task))
+        try:
+            await asyncio.wait([dispatch.begun, task], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            if not dispatch.begun.done():
+                cancel_once(task)
+            raise
+        if dispatch.begun.done():
+            return dispatch.begun.result()
+        if task.cancelled():
+            raise HTTPException(503, "The run was cancelled.")
+        return task.result()
+
+    def _dismiss(self, task: asyncio.Task[Any], caller: Caller) -> None:
+        self._tasks.discard(task)
+        self._admitted[caller.hops] -= 1
+        if not task.cancelled():
+            task.exception()  # its request has raised it, or has gone
+
+    async def _drive(self, job: Job, order: Order, deltas: bool, on_begin: Callable[[], None]) -> None:
         if self.stopping:
             raise HTTPException(503, "The service is stopping. Try again shortly.", {"Retry-After": "1"})
-        earlier = self.find(order.run_id) if order.run_id else None
-        if earlier and (earlier.task or earlier.status == "running"):
-            raise HTTPException(409, f"The run {earlier.run_id} is still running. Wait for it, or cancel it.")
-        job = Job(order.run_id or os.urandom(8).hex(), session)
+        if job.run_id in self.ledger.live:
+            raise AlreadyRunning
 
         def hear(event: Event) -> Any:
-            job.events.append(event)
-            job.wake()
+            if isinstance(event, RunStarted) and not job.events:
+                job.inputs, job.task = event.inputs, task
+                task.add_done_callback(lambda _: job.land())
+                on_begin()
+            job.add(event)
             return self.crew.on_event and self.crew.on_event(event)
 
-        resume = earlier.result if earlier else None
-        run = self.crew.prepare_run(
-            order.inputs, run_id=job.run_id, resume=resume, answers=order.answers, session=session
-        )
+        task = asyncio.current_task()
+        assert task
+        run = self.crew.prepare_run(order.inputs, run_id=job.run_id, answers=order.answers, session=job.session)
+        run.resume = order.earlier.result if order.earlier and not self.store else None
         run.store, run.turns, run.verbose, run.on_event = self.store, order.turns, False, hear
         run.on_question = lambda _: None  # nobody is at this terminal, so the run pauses
-        run.on_result = lambda result, _: setattr(job, "result", result)
-        job.task = task = asyncio.create_task(run.arun(deltas))
-        task.add_done_callback(lambda _: self._land(job, task))
-        self._live[job.run_id] = job
-        return job, task
+        run.on_result = None  # the crew's `last_result` is not a served run's
+        self.ledger.live[job.run_id] = job
+        try:
+            await run.arun(deltas)
+        except RunError as error:
+            log.error("The run %s failed. %s", job.run_id, error)
+        finally:
+            del self.ledger.live[job.run_id]
+            job.result = run.result
+            self.ledger.keep(job)
 
-    def _land(self, job: Job, task: asyncio.Task[Result]) -> None:
-        del self._live[job.run_id]
-        job.task, job.unfinished = None, "interrupted"
-        job.wake()
-        if not task.cancelled() and task.exception() and job.events:
-            logging.getLogger("microcrew").error("The run %s failed. %s", job.run_id, task.exception())
-        if job.result and not self.store:
-            self._keep(replace(job, events=[event for event in job.events if not isinstance(event, TextDelta)]))
-
-    def _keep(self, job: Job) -> None:
-        for kept in (self._paused, self._ended):
-            kept.pop(job.run_id, None)
-        kept = self._paused if job.questions else self._ended
-        kept[job.run_id] = job
-        if len(kept) > MAX_KEPT:
-            del kept[next(iter(kept))]
-        if job.session:
-            self._latest[job.session] = job
-
-    def find(self, run_id: str) -> Job | None:
-        if not self.store or run_id in self._live:
-            return self._live.get(run_id) or self._paused.get(run_id) or self._ended.get(run_id)
-        for run in self.store.runs(run_id=run_id):
-            if run.crew != self.crew.name:
-                raise HTTPException(404, f"The run {run_id} is another crew's.")
-            return Job(run_id, run.session, self.store.events(run_id), run.status)
-        return None
-
-    def _latest_of(self, session: str) -> Job | None:
-        if not self.store:
-            return self._latest.get(session)
-        run = next((run for run in self.store.runs(session) if run.crew == self.crew.name), None)
-        return self.find(run.run_id) if run and run.status != "done" else None
-
-    async def cancel(self, job: Job) -> Job:
-        """Stop a run in flight, or withdraw a paused one's questions. Either can be continued by its id."""
-        if job.status == "running" and not job.task:
-            raise HTTPException(409, f"Another process drives the run {job.run_id}. Cancel it there.")
-        job.cancel()
-        await job.finished()
-        if job.end and job.questions:
-            job.events.append(end := replace(job.end, status="cancelled", questions=(), time=time.time()))
-            if self.store:
-                with closing(self.store.claim(job.run_id)) as stored:
-                    stored.end(end)
-            else:
-                self._keep(job)
+    async def find(self, caller: Caller, run_id: str) -> Job | None:
+        """`None` if the id is free. Someone else's run is refused in the words of `known`."""
+        job = await self.ledger.find(run_id)
+        if job and not caller.owns(job):
+            raise _no_such_run(run_id)
         return job
+
+    async def known(self, caller: Caller, run_id: str) -> Job:
+        job = await self.find(caller, run_id)
+        if not job:
+            raise _no_such_run(run_id)
+        return job
+
+    async def latest(self, caller: Caller, session_id: str) -> Job | None:
+        """A conversation's run that is in flight, or else its last."""
+        session = caller.stored_session(session_id)
+        in_flight = (job for job in self.ledger.live.values() if job.session == session and job.events)
+        job = next(in_flight, None) or await self.ledger.latest(session)
+        return job if job and caller.owns(job) else None
+
+    def follow(self, job: Job) -> AsyncIterator[Event]:
+        """A run's events from its first to its last, wherever it runs."""
+        return job.follow() if job.events else self.ledger.follow(job)
+
+    async def cancel(self, caller: Caller, run_id: str) -> Job:
+        """Stop a run, wherever it runs, or withdraw a paused one's questions. Either can be continued by its id."""
+        job = await self.known(caller, run_id)
+        if job.task:
+            cancel_once(job.task)
+            await job.finished()
+        await self.ledger.cancel(job)
+        return await self.known(caller, run_id)
 
     async def stop(self) -> None:
         """Start nothing new, and cancel what does not finish soon."""
         self.stopping = True
         for _ in range(2):
-            if tasks := [job.task for job in self._live.values() if job.task]:
-                await asyncio.wait(tasks, timeout=GRACE)
-            for job in self._live.values():
-                job.cancel()
+            if self._tasks:
+                await asyncio.wait(self._tasks, timeout=GRACE)
+            for task in self._tasks:
+                cancel_once(task)
+
+    def close(self) -> None:
+        if self.store and self.store is not self.crew.store:
+            self.store.close()
+
+
+def _no_such_run(run_id: str) -> HTTPException:
+    return HTTPException(404, f"There is no run {run_id}. With no store, a restart or many later runs forget one.")

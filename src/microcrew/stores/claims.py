@@ -40,10 +40,10 @@ class Claims:
             self._given_up.add(ticket)
             raise
 
-    def heads(self, names: list[str]) -> set[str | None]:
-        """The tickets whose turn it is, in these lines."""
+    def head_of(self, name: str) -> str | None:
+        """The ticket whose turn it is."""
         self._delete_given_up()
-        return self.database.transact(lambda sql: {_head_of(sql, name) for name in sorted(names)})
+        return self.database.transact(lambda sql: _head_of(sql, name))
 
     def give_up(self, ticket: str) -> None:
         self._given_up.add(ticket)

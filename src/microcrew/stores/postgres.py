@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import threading
@@ -30,6 +31,9 @@ _SERVER_SETTINGS = (
     "SET search_path = microcrew; SET default_transaction_isolation = 'read committed';"
     " SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 5; SET tcp_user_timeout = 20000"
 )
+
+# During an outage the pool would report each of its attempts. `transact` reports the outage.
+logging.getLogger("psycopg.pool").addFilter(lambda record: "microcrew" not in record.getMessage())
 
 _shared: dict[tuple[int, str], PostgreSQL] = {}
 _sharing = threading.RLock()
@@ -62,6 +66,7 @@ class PostgreSQL:
             raise self._explain(error) from None
         self._pool = ConnectionPool(
             kwargs=settings | {"autocommit": True},
+            name="microcrew",
             configure=_configure,
             min_size=2,
             max_size=MAX_CONNECTIONS,
@@ -98,6 +103,8 @@ class PostgreSQL:
             except psycopg.Error as error:
                 if not _passes(error) or time.monotonic() > deadline:
                     raise self._explain(error) from None
+                if time.time() > self.outage + GRACE:
+                    logging.getLogger("microcrew").warning("The store %s does not answer. Waiting for it.", self.name)
                 self.outage = time.time()
                 time.sleep(0.05)
             except (ValueError, KeyError) as error:

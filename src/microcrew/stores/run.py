@@ -19,8 +19,6 @@ class StoredRun:
     """`crew`, `session`, `opening` and `outcomes` are as the store held them when the run was claimed."""
 
     def __init__(self, claims: Claims, run_id: str) -> None:
-        claims = getattr(claims, "claims", claims)
-        self._waiting: list[Event] = []
         self.run_id = run_id
         self.crew: str | None = None
         self.session: str | None = None
@@ -31,8 +29,7 @@ class StoredRun:
         self._lock = threading.Lock()
         self._attempt = self._events = 0
         self._usage = Usage()
-        ticket, is_first = claims.line_up(run_line(run_id))
-        self._ticket: str = ticket
+        self._ticket, is_first = claims.line_up(run_line(run_id))
         try:
             if not is_first:
                 raise AlreadyRunning(
@@ -90,19 +87,9 @@ class StoredRun:
         with self._lock:
             self._write(
                 {},
-                [*self._waiting, event],
+                [event],
                 {"status": event.status, "updated": time.time(), "ending": self._pack(event)},
             )
-
-    def add_event(self, event: Event) -> None:
-        self._waiting.append(event)
-
-    def record(self, key: str, outcome: str | None) -> None:
-        self.write({key: outcome}, self._waiting)
-        self._waiting = []
-
-    def erase(self, key: str) -> None:
-        self.record(key, None)
 
     def delete(self) -> None:
         def work(sql: Transaction) -> None:

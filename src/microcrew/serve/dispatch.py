@@ -1,0 +1,125 @@
+"""One request, from its place in line to the end of its run. One that is sent again is not done again."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+
+from starlette.exceptions import HTTPException
+
+from microcrew.records.errors import StoreError
+from microcrew.serve.job import Job
+from microcrew.serve.ledger import POLL, MemoryLedger, StoreLedger
+from microcrew.serve.orders import Caller, Order, Receipt, Wish, digest
+from microcrew.stores import AlreadyRunning
+
+RESENT_WITHIN = 600.0  # seconds after which a chat's message, which has no session to go by, is a new one
+
+Drive = Callable[[Job, Order, bool, Callable[[], None]], Awaitable[None]]
+
+
+class Dispatch:
+    """`drive` takes a run to its end, and calls its last argument once that has started. `begun` then has the run."""
+
+    def __init__(self, ledger: MemoryLedger | StoreLedger, drive: Drive, crew: str, caller: Caller, wish: Wish) -> None:
+        self.begun: asyncio.Future[Job] = asyncio.get_running_loop().create_future()
+        self._ledger, self._drive, self._caller, self._wish = ledger, drive, caller, wish
+        self._arrived = time.time()
+        self._content = digest(wish.content)
+        self._key = None  # that of its receipt
+        if caller.key:
+            self._key = digest(crew, caller.user, caller.key)
+        elif wish.is_message and not caller.hops:
+            self._key = digest(crew, caller.user, wish.session, self._content)
+
+    async def attend(self) -> Job:
+        async with AsyncExitStack() as until_ended, AsyncExitStack() as until_begun:
+            self.begun.add_done_callback(lambda _: asyncio.ensure_future(until_begun.aclose()))
+            if self._key and self._caller.key:
+                await until_begun.enter_async_context(self._ledger.turn(self._key))
+                receipt, job = await self._first_sending()
+                if receipt and job and not (self._wish.waits or receipt.still_answers(job)):
+                    return job
+            if self._wish.session:
+                await until_ended.enter_async_context(self._ledger.turn(f"session {self._wish.session}"))
+            elif self._key and not self._caller.key:
+                await until_ended.enter_async_context(self._ledger.turn(self._key))
+            while True:
+                try:
+                    return await self._take_turn()
+                except AlreadyRunning:  # the first sending is at work, or the run's last driver is winding up
+                    await asyncio.sleep(POLL)
+
+    async def _take_turn(self) -> Job:
+        receipt, job = await self._first_sending()
+        if not (receipt and job):
+            job, receipt = await self._carry_out(await self._wish.decide())
+        elif job.status == "running":
+            raise AlreadyRunning
+        elif receipt.has_work_left(job):
+            job, receipt = await self._carry_out(Order(earlier=job, answers=receipt.answers))
+        if receipt and receipt.replied is None and job.end and job.end.status in ("done", "paused"):
+            await self._mark_replied(receipt)
+        return job
+
+    async def _carry_out(self, order: Order) -> tuple[Job, Receipt | None]:
+        if order.earlier:
+            job = Job(order.earlier.run_id, order.earlier.session)
+        else:
+            job = Job(order.run_id or os.urandom(8).hex(), self._wish.session)
+        keeps_its_inputs = order.earlier and order.inputs is None
+        if self._caller.user is not None and not keeps_its_inputs:
+            order = replace(order, inputs={**(order.inputs or {}), "user": self._caller.user})
+        receipt = await self._leave_receipt(job.run_id, order)
+        await self._drive(job, order, self._wish.deltas, lambda: self.begun.set_result(job))
+        return job, receipt
+
+    async def _first_sending(self) -> tuple[Receipt | None, Job | None]:
+        """If this request was sent before: its receipt, and its run."""
+        note = await self._ledger.note(self._key) if self._key else None
+        if not note:
+            return None, None
+        receipt = Receipt(**note)
+        if not (self._caller.key or await self._is_resent(receipt)):
+            return None, None
+        job = await self._ledger.find(receipt.run_id)
+        if not (job and self._caller.owns(job)):
+            return None, None
+        if receipt.content != self._content:
+            raise HTTPException(422, "This Idempotency-Key came with another request before. Give each its own key.")
+        return receipt, job
+
+    async def _is_resent(self, receipt: Receipt) -> bool:
+        """A person may well say the same thing twice, but only once they have had the reply."""
+        if receipt.replied is not None:
+            return receipt.replied > self._arrived
+        if not self._wish.session:
+            return self._arrived - receipt.begun < RESENT_WITHIN
+        latest = await self._ledger.latest(self._wish.session)
+        return latest is not None and latest.run_id == receipt.run_id
+
+    async def _leave_receipt(self, run_id: str, order: Order) -> Receipt | None:
+        """Any note on a run also tells the other replicas to take it over, should this one die."""
+        if not self._key:
+            if not self._caller.hops:
+                await self._ledger.keep_note(f"served {run_id}", run_id, None)
+            return None
+        receipt = Receipt(self._content, run_id, dict(order.answers), time.time())
+        await self._keep(receipt)
+        return receipt
+
+    async def _mark_replied(self, receipt: Receipt) -> None:
+        marking = asyncio.ensure_future(self._keep(replace(receipt, replied=time.time())))
+        with suppress(StoreError):  # the reply is worth more than its receipt
+            try:
+                await asyncio.shield(marking)
+            except asyncio.CancelledError:  # the client has left after all
+                await marking
+                await self._keep(receipt)
+
+    async def _keep(self, receipt: Receipt) -> None:
+        await self._ledger.keep_note(str(self._key), receipt.run_id, vars(receipt))
