@@ -38,7 +38,7 @@ class Map(Group):
     async def execute(self, scope: Scope, upstream: Upstream) -> Output:
         items = self._items(scope, [output.value for output in upstream if output])
         scope.emit(MapStarted, len(items))
-        batch = Batch(items, _keys_of(items), may_fail=self._may_fail(len(items)))
+        batch = Batch(items, keys_of(items), may_fail=self._may_fail(len(items)))
         ends = await scope.world.spread(scope, batch)
         outputs = [None if isinstance(end, Stopped) else end for end in ends]
 
@@ -118,7 +118,7 @@ class Batch:
         return self.may_fail is not None and failed > self.may_fail
 
 
-def _keys_of(items: Sequence[Any]) -> list[str]:
+def keys_of(items: Sequence[Any]) -> list[str]:
     """Each item's content, and how many equal ones came before it."""
     seen: Counter[str] = Counter()
     keys = []

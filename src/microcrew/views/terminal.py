@@ -47,7 +47,7 @@ class Terminal:
         for line in harmless(clip(body.strip("\n"), MAX_OUTPUT)).splitlines():
             lines.append(f"  {self._paint(colour, '│')} {line}")
         self.erase_bar()
-        self._write("\n".join(lines) + "\n")
+        self.write("\n".join(lines) + "\n")
 
     def draw_bar(self, bar: Bar, now: float) -> None:
         if open_question.locked() or (self._bar and now < self._drawn_at + PAUSE):
@@ -56,17 +56,17 @@ class Terminal:
         name = self._paint(BOLD, _on_one_line(one_line(label(bar.path), 20)))
         self._bar = f"{self._paint(CYAN, ('█' * filled).ljust(BAR_WIDTH, '░'))} {name}  {bar.caption}"
         self._drawn_at = now
-        self._write(f"{ERASE_LINE}{NO_WRAP}{self._bar}{WRAP}")  # a line that wrapped could not be erased
+        self.write(f"{ERASE_LINE}{NO_WRAP}{self._bar}{WRAP}")  # a line that wrapped could not be erased
 
     def erase_bar(self) -> None:
         if self._bar:
             self._bar = ""
-            self._write(ERASE_LINE)
+            self.write(ERASE_LINE)
 
     def _paint(self, code: int, words: str) -> str:
         return f"\x1b[{code}m{words}\x1b[0m" if self._coloured else words
 
-    def _write(self, text: str) -> None:
+    def write(self, text: str) -> None:
         if not self._encoding.lower().startswith("utf"):
             text = text.translate(PLAIN_MARKS).encode(self._encoding, "replace").decode(self._encoding)
         with suppress(BrokenPipeError):  # as in `python crew.py | head`

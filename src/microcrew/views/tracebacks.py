@@ -29,6 +29,7 @@ def short_traceback(error: BaseException, result: Any) -> list[str]:
         lines.append(f"{place}, line {frame.lineno}{function}\n    {frame.line}")
     said = str(error) if isinstance(error, Exception) else "The run was interrupted."
     lines.append(f"\n{type(error).__name__}: {said}")
+    lines += getattr(error, "__notes__", [])
     lines += _how_to_resume(error, result, shell.user_ns)
     return [harmless(line) for line in lines]
 

@@ -1,0 +1,8 @@
+"""Scoring a crew on cases, to know whether an edit helped."""
+
+from microcrew.evals.cases import Case, Comparison
+from microcrew.evals.evaluation import Evaluation
+from microcrew.evals.rubrics import rubric
+from microcrew.evals.running import aevaluate, evaluate
+
+__all__ = ["Case", "Comparison", "Evaluation", "aevaluate", "evaluate", "rubric"]

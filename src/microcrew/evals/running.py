@@ -1,0 +1,191 @@
+"""`evaluate`: running the cases as one map, and scoring what they gave."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from microcrew import bridge, views
+from microcrew.agent import Agent
+from microcrew.crew import Crew
+from microcrew.each import RowRun, prepare_rows, split_rows
+from microcrew.evals.cases import Case, Sample
+from microcrew.evals.evaluation import Evaluation
+from microcrew.evals.rubrics import Rubric
+from microcrew.evals.scores import EXPECTED, Score, as_number, by_name, equals_expected
+from microcrew.nodes.map import keys_of
+from microcrew.records.calls import Budget, Question
+from microcrew.records.errors import ConfigError, NodeError, RunError, describe
+from microcrew.result import Result
+from microcrew.tables.files import read_file
+from microcrew.views.terminal import Terminal
+
+if TYPE_CHECKING:
+    from microcrew.stores import Store
+
+Cases = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
+Scores = Score | Mapping[str, Score] | None
+
+
+def evaluate(
+    crew: Crew | Agent[Any],
+    cases: Cases,
+    score: Scores = None,
+    *,
+    repeats: int = 1,
+    resume: Evaluation | Result | None = None,
+    store: Store | str | os.PathLike[str] | None = None,
+    budget: Budget | None = None,
+    verbose: bool = True,
+) -> Evaluation:
+    """Run the crew on each case, and score what it gives. A case that fails or pauses scores 0.
+
+    Args:
+        cases: Dicts, or a CSV or JSON Lines file. A case's keys are the run's inputs, but for `expected`.
+        score: `score(result, case)` gives a bool or a number from 0 to 1; or a dict of such functions by name.
+            By default the output must equal `expected`.
+        repeats: How many samples to take of each case.
+        resume: An earlier evaluation. Only the calls that differ from its own are paid for.
+        store: Does the same across processes. By default the crew's.
+        budget: For all cases together. By default the crew's.
+    """
+    job = Job(crew, cases, score, repeats, resume, store, budget, verbose)
+    with job.resumable():
+        with suppress(RunError):
+            job.run.run()
+        return job.shown(bridge.wait(job.scored))
+
+
+async def aevaluate(
+    crew: Crew | Agent[Any],
+    cases: Cases,
+    score: Scores = None,
+    *,
+    repeats: int = 1,
+    resume: Evaluation | Result | None = None,
+    store: Store | str | os.PathLike[str] | None = None,
+    budget: Budget | None = None,
+    verbose: bool = True,
+) -> Evaluation:
+    """`evaluate`, on the caller's event loop."""
+    job = Job(crew, cases, score, repeats, resume, store, budget, verbose)
+    with job.resumable():
+        with suppress(RunError):
+            await job.run.arun()
+        return job.shown(await job.scored())
+
+
+class Job:
+    """One evaluation under way. A row of its map is one sample of one case."""
+
+    def __init__(
+        self,
+        crew: Crew | Agent[Any],
+        cases: Cases,
+        score: Scores,
+        repeats: int,
+        resume: Evaluation | Result | None,
+        store: Store | str | os.PathLike[str] | None,
+        budget: Budget | None,
+        verbose: bool,
+    ) -> None:
+        if not (isinstance(repeats, int) and repeats >= 1):
+            raise ConfigError(f"repeats={repeats!r} would run nothing. Give a whole number from 1 up.")
+        if not isinstance(resume, Evaluation | Result | None):
+            raise ConfigError("resume= takes an earlier Evaluation. To go on with a stored one, give the same store=.")
+        self.repeats, self.scores = repeats, by_name(score)
+        self.cases = _read_cases(cases, needs_expected=equals_expected in self.scores.values())
+        self.earlier = resume.scores_by_case() if isinstance(resume, Evaluation) else {}
+
+        sampled = [case for case in self.cases for _ in range(repeats)]
+        self.judges = {name: one.judge(name, sampled) for name, one in self.scores.items() if isinstance(one, Rubric)}
+        rows = [_inputs_of(case) for case in sampled]
+        self.run = run = prepare_rows(crew, rows, "cases", tolerate=1.0, then=list(self.judges.values()))
+        run.resume = resume.result if isinstance(resume, Evaluation) else resume
+        run.store, run.budget, run.verbose = store or run.store, budget or run.budget, verbose
+        run.run_id = f"eval-{run.crew_name}" if run.store else None
+        self._person, run.on_question = run.on_question, self._answer
+
+    def _answer(self, question: Question) -> Any:
+        if question.approval:
+            return False
+        return self._person(question) if self._person else None
+
+    @contextmanager
+    def resumable(self) -> Iterator[None]:
+        """After an interrupt there is no `Evaluation` to resume from, so the error carries the calls."""
+        try:
+            yield
+        except BaseException as error:
+            if self.run.result:
+                vars(error)["result"] = self.run.result
+                how = "the same store" if self.run.store else "resume=sys.last_value.result"
+                error.add_note(f"What is done is kept. To go on, evaluate again with {how}.")
+                views.shorten_traceback(error, None)
+            raise
+
+    async def scored(self) -> Evaluation:
+        whole = self.run.result
+        assert whole
+        rows = iter(split_rows(whole))
+        inputs = [_inputs_of(case) for case in self.cases]
+        scored = []
+        for case, own, key in zip(self.cases, inputs, keys_of(inputs), strict=True):
+            samples = [await self._sample(next(rows), case) for _ in range(self.repeats)]
+            scored.append(Case(own, case.get(EXPECTED), samples, key))
+        return Evaluation(self.run.crew_name, scored, whole, self.earlier)
+
+    async def _sample(self, row: RowRun, case: dict[str, Any]) -> Sample:
+        result, scores = row.result(), dict.fromkeys(self.scores, 0.0)
+        if result.status == "paused":
+            return Sample(result, row.trace, scores, f"It paused to ask: {result.questions[0].text}")
+        if result.status != "done":
+            return Sample(result, row.trace, scores, result.error)
+        errors, reasons = [], []
+        for name, score in self.scores.items():
+            try:
+                if name in self.judges:
+                    verdict = _verdict(row, self.judges[name].name)
+                    scores[name] = float(verdict.met)
+                    reasons.append(verdict.reason)
+                else:
+                    scores[name] = as_number(await bridge.call(score, result, dict(case)))
+            except Exception as error:
+                errors.append(f"The score {name!r} failed: {describe(error)}")
+        return Sample(result, row.trace, scores, "\n".join(errors), "\n".join(reasons))
+
+    def shown(self, evaluation: Evaluation) -> Evaluation:
+        if self.run.verbose and not views.in_notebook():  # which shows it as a cell's value
+            Terminal(None).write(f"\n{evaluation}\n")
+        return evaluation
+
+
+def _verdict(row: RowRun, judge: str) -> Any:
+    end = row.end_of(judge)
+    if end.status != "done":
+        raise NodeError(end.error)
+    return end.output
+
+
+def _inputs_of(case: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in case.items() if name != EXPECTED}
+
+
+def _read_cases(given: Cases, needs_expected: bool) -> list[dict[str, Any]]:
+    if isinstance(given, str | os.PathLike):
+        given, notes = read_file(given)
+        for note in notes:
+            logging.getLogger("microcrew").warning(note)
+    cases = list(given) if isinstance(given, Iterable) else []
+    if not cases:
+        raise ConfigError("There are no cases. Give a list of dicts, or the path of a CSV or JSON Lines file.")
+    for number, case in enumerate(cases, 1):
+        if not isinstance(case, Mapping):
+            raise ConfigError(f'Case {number} is a {type(case).__name__}. Give a dict, such as {{"message": "Hi"}}.')
+        if needs_expected and EXPECTED not in case:
+            has = ", ".join(map(str, case))
+            raise ConfigError(f"Case {number} has no {EXPECTED!r}, only: {has}. Add it, or give a score function.")
+    return [dict(case) for case in cases]
