@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
+from reportlab.pdfgen.canvas import Canvas
 
 from microcrew import ConfigError, GraphError
 from microcrew.pdf import page_count, page_image, page_texts
@@ -18,6 +19,21 @@ def test_each_page_gives_its_text_and_a_scan_gives_none():
 
 def test_a_word_that_is_broken_at_the_end_of_a_line_is_whole_again():
     assert "reimbursement" in page_texts(pdf("Ask for a reim-\nbursement in time."))[0]
+
+
+def test_a_code_that_is_broken_at_the_end_of_a_line_keeps_its_hyphen():
+    assert "AB-CD-EF12" in page_texts(pdf("See order AB-CD-\nEF12 for more."))[0]
+
+
+def test_what_was_typed_into_a_form_is_read():
+    data = io.BytesIO()
+    canvas = Canvas(data)
+    canvas.drawString(50, 700, "Name:")
+    canvas.acroForm.textfield(name="name", value="Copper Kettle", x=100, y=690)
+    canvas.showPage()
+    canvas.showPage()
+    canvas.save()
+    assert [text.split() for text in page_texts(data.getvalue())] == [["Name:", "Copper", "Kettle"], []]
 
 
 def test_a_page_becomes_a_picture():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -11,6 +12,7 @@ from typing import Any
 from microcrew.records.errors import GraphError, require
 
 LONGEST_SIDE = 1568  # pixels of a page's picture; services shrink what is larger
+LINE_END_HYPHEN = re.compile("[\x02\ufffe]")  # as PDFium marks it
 
 # PDFium is not thread-safe, even on different files. So all that it opens is also closed under this lock.
 _pdfium_lock = threading.Lock()
@@ -54,7 +56,15 @@ def _opened(data: bytes, name: str) -> Iterator[Any]:
 
 
 def _text(document: Any, index: int) -> str:
+    if document.formenv:
+        with closing(document[index]) as page:
+            page.flatten()  # which makes what was typed into a form part of the page, in memory
     with closing(document[index]) as page, closing(page.get_textpage()) as text_page:
         text: str = text_page.get_text_bounded()
-    # PDFium marks the hyphen of a word that is broken at a line's end.
-    return text.replace("\r\n", "\n").replace("\x02", "").replace("\ufffe", "").strip()
+    return LINE_END_HYPHEN.sub(_hyphen, text).replace("\r\n", "\n").strip()
+
+
+def _hyphen(found: re.Match[str]) -> str:
+    """One before a small letter only broke a word. Any other belongs to a name or a code."""
+    following = found.string[found.end() : found.end() + 1]
+    return "" if following.islower() else "-"

@@ -4,6 +4,7 @@ A search starts in toolkit.py. listing.py sees which files have changed, reading
 index.py stores them, and ranking.py picks the best, by meaning and by the words that words.py finds.
 """
 
+from microcrew.toolkits.documents.reading import Passage
 from microcrew.toolkits.documents.toolkit import Documents
 
-__all__ = ["Documents"]
+__all__ = ["Documents", "Passage"]

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from microcrew.records.errors import require
 from microcrew.toolkits.database import Database
+from microcrew.toolkits.documents.listing import Stamp
 from microcrew.toolkits.documents.ranking import Ranking, pack_terms, pack_vector
 from microcrew.toolkits.documents.reading import Passage, read_passages
 from microcrew.toolkits.embedding import Embedder
@@ -34,7 +35,7 @@ SAVE_EVERY = 0.5  # seconds of work, which is all that an interrupt loses
 class Contents:
     """All that a search needs, as it was when the files had these `stamps`."""
 
-    stamps: dict[str, str]
+    stamps: dict[str, Stamp]
     problems: list[str]
     passages: list[Passage]
     ranking: Ranking | None
@@ -48,7 +49,7 @@ class Index:
     def __init__(self, file: str | Path, root: Path, embedder: Embedder) -> None:
         self.database, self.root, self.embedder = Database(file, "documents", VERSION, SCHEMA), root, embedder
 
-    def update(self, stamps: dict[str, str]) -> Contents:
+    def update(self, stamps: dict[str, Stamp]) -> Contents:
         """Bring the file in step with a listing of the folder, and load it."""
         while True:
             self._read_changed(stamps)
@@ -64,20 +65,20 @@ class Index:
                 ranking = Ranking([row[3] for row in rows], vectors) if rows else None
                 return Contents(stamps, [row[0] for row in problems], [Passage(*row[:3]) for row in rows], ranking)
 
-    def _read_changed(self, stamps: dict[str, str]) -> None:
+    def _read_changed(self, stamps: dict[str, Stamp]) -> None:
         with self.database.open() as db:
             known = dict(db.execute("SELECT path, stamp FROM documents"))
             gone = [(path,) for path in known.keys() - map(_storable, stamps)]
             db.executemany("DELETE FROM documents WHERE path = ?", gone)
             db.executemany("DELETE FROM passages WHERE path = ?", gone)
-        changed = [path for path in sorted(stamps) if known.get(_storable(path)) != stamps[path]]
+        changed = [path for path in sorted(stamps) if known.get(_storable(path)) != str(stamps[path])]
 
         def read(path: str) -> tuple[str, str, str, list[Passage]]:
             try:
                 passages, problem = read_passages(self.root, path, self.embedder)
             except OSError as error:  # with no stamp it is tried again, since the cause may pass
                 return _storable(path), "", _storable(f"{path} can't be read: {error.strerror}."), []
-            return _storable(path), stamps[path], _storable(problem), passages
+            return _storable(path), str(stamps[path]), _storable(problem), passages
 
         for batch in _in_batches(read, changed, f"Reading {self.root.name}", "files"):
             with self.database.open() as db:

@@ -11,9 +11,11 @@ from microcrew.records.errors import ConfigError
 from microcrew.toolkits.documents.reading import SUFFIXES
 from microcrew.toolkits.folder import Folder
 
-LARGE = 1000  # files, above which a look at every one would be most of a search's time
+LARGE = 500  # files, above which a look at every one would be most of a search's time
 TRUSTED = 10  # times as long as it took to make, the listing of a large folder is used again
 MAX_TRUST = 2.0  # seconds
+
+Stamp = tuple[int, int, int]
 
 
 class Listing:
@@ -22,9 +24,9 @@ class Listing:
     def __init__(self, folder: Folder) -> None:
         started = time.monotonic()
         self.folder = folder
-        self.stamps: dict[str, str] = {}
+        self.stamps: dict[str, Stamp] = {}
         self.problems: list[str] = []
-        self._folder_stamps: dict[str, str | None] = {}
+        self._folder_stamps: dict[str, Stamp | None] = {}
         try:
             self._add("")
         except OSError as error:
@@ -57,13 +59,13 @@ class Listing:
             except OSError as error:
                 self.problems.append(f"{path} can't be read: {error.strerror}.")
 
-    def _stamp_now(self, path: str) -> str | None:
+    def _stamp_now(self, path: str) -> Stamp | None:
         try:
             return _stamp(os.stat(os.path.join(self.folder.root, path)))
         except OSError:
             return None
 
 
-def _stamp(status: os.stat_result) -> str:
+def _stamp(status: os.stat_result) -> Stamp:
     """A copy may keep another file's size and time of writing, but not its ctime."""
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -29,9 +29,12 @@ class Passage:
     page: int | None
     text: str
 
+    @property
+    def source(self) -> str:
+        return self.path if self.page is None else f"{self.path}, page {self.page}"
+
     def __str__(self) -> str:
-        source = self.path if self.page is None else f"{self.path}, page {self.page}"
-        return f"[{source}]\n{self.text}"
+        return f"[{self.source}]\n{self.text}"
 
 
 def read_passages(root: Path, path: str, embedder: Embedder) -> tuple[list[Passage], str]:

@@ -33,6 +33,7 @@ def code_terms(text: str) -> list[int]:
 
 
 def _codes(text: str) -> set[str]:
+    text = text.replace("-\n", "-")  # a code may be broken at a line's end
     found = {token for pattern in JOINED for token in pattern.findall(text)}
     return {token for token in found if len(token) >= 4 and _is_code(token)}
 
