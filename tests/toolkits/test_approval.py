@@ -1,14 +1,24 @@
 import pytest
 
-from microcrew import Agent, Crew
+from microcrew import Agent, Crew, tool
 from microcrew.testing import ScriptedLLM, call
 from microcrew.toolkits import Files
+
+
+def set_on_the_method(root):
+    files = Files(root)
+    files.write_file.approve = True
+    return files
+
 
 WAYS = {
     "the toolkit": lambda root: Files(root, approve=True),
     "its list": lambda root: Files(root, approve=True).tools,
     "the method": lambda root: Files(root, approve=True).write_file,
     "the method of a read-only one": lambda root: Files(root, approve=True, read_only=True).write_file,
+    "a copy with other settings": lambda root: tool(Files(root, approve=True).write_file, timeout=5),
+    "beside the same toolkit": lambda root: [files := Files(root), tool(files.write_file, approve=True)],
+    "set on the method": set_on_the_method,
 }
 
 

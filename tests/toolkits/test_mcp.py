@@ -170,6 +170,15 @@ def test_an_address_where_nothing_listens_is_named_without_its_key():
     assert "hunter2" not in str(caught.value)
 
 
+def test_a_servers_picture_reaches_the_model(url):
+    llm = ScriptedLLM([call("picture"), "Red."])
+    with MCP(url) as toolkit:
+        Agent("Viewer", "You look.", "Which colour?", tools=toolkit, llm=llm).run(verbose=False)
+    shown = llm.requests[-1].messages[-1]
+    assert [each.media_type for each in shown.attachments] == ["image/png"]
+    assert "A dot:" in shown.content and "base64" not in shown.content
+
+
 def test_an_agent_uses_a_servers_tools(url):
     llm = ScriptedLLM([call("add", a=20, b=22), lambda request: request.messages[-1].content])
     with MCP(url) as toolkit:
