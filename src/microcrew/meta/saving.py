@@ -49,12 +49,12 @@ def _toolkit_entry(kit: object, one: Tool, folder: Path) -> dict[str, Any] | Non
     """Only toolkits whose settings hold no secret are written out."""
     settings: dict[str, Any]
     if type(kit) is Files:
-        root = kit._folder
-        settings = {"root": _relative(root.root, folder), "approve": one.approve}
-        settings |= {"hidden": root.hidden, "encoding": root.encoding}
+        settings = {"root": _relative(kit.root, folder), "approve": one.approve}
+        settings |= {"hidden": kit.hidden, "encoding": kit.encoding}
     elif type(kit) is Web and not one.approve:
         settings = {"max_results": kit.max_results, "timeout": kit.timeout, "max_bytes": kit.max_bytes}
-        settings |= {"allow_private": [*map(str, kit._allowed)] or False, "search_url": kit.search_url}
+        private = kit.allow_private if isinstance(kit.allow_private, bool | str) else [*map(str, kit.allow_private)]
+        settings |= {"allow_private": private, "search_url": kit.search_url}
     elif isinstance(kit, Toolbox):
         settings = {"folder": _relative(kit.folder, folder), "packages": bool(kit._runner.venv)}
         settings |= {"seconds": kit._runner.seconds, "max_bytes": kit._runner.max_bytes}

@@ -39,6 +39,7 @@ class Files:
         encoding: str = "utf-8-sig",
     ) -> None:
         self._folder = Folder(root, encoding, hidden)
+        self.root, self.hidden, self.encoding = self._folder.root, hidden, encoding
         for bound in (self.read_file, self.list_files, self.write_file):
             bound.approve = approve
             setattr(self, bound.name, bound)  # so that `files.write_file` is this tool, with its approval

@@ -37,6 +37,7 @@ class Web:
         with warnings.catch_warnings(action="ignore"):  # trafilatura warns about SOCKS, which we don't use
             self._ddgs, self._trafilatura = require("ddgs", "web"), require("trafilatura", "web")
         self.max_results, self.timeout, self.max_bytes, self.search_url = max_results, timeout, max_bytes, search_url
+        self.allow_private = allow_private
         if isinstance(allow_private, bool):
             allow_private = ["0.0.0.0/0", "::/0"] if allow_private else []
         try:
