@@ -78,3 +78,22 @@ def test_questions_at_the_same_time_each_get_the_answer_typed_under_them(type_in
     result = asyncio.run(crew.arun())
     order = [line[0] for line in capsys.readouterr().err.splitlines() if " asks: " in line]
     assert [result[name].tool_calls[0].result.split()[-1] for name in order] == ["one", "two", "three"]
+
+
+def test_a_question_that_was_cancelled_does_not_take_the_next_answer(type_in, capsys):
+    async def until_asked():
+        while " asks: " not in capsys.readouterr().err:
+            await asyncio.sleep(0.01)
+
+    async def interrupt_and_run_again():
+        first = asyncio.create_task(crew.arun())
+        await until_asked()
+        first.cancel()
+        second = asyncio.create_task(senders_again.arun())
+        await until_asked()
+        type_in("y\n")
+        await second
+
+    (crew, sent), (senders_again, sent_again) = senders(), senders()
+    asyncio.run(asyncio.wait_for(interrupt_and_run_again(), 30))
+    assert (sent, sent_again) == ([], ["hi"])

@@ -1,6 +1,11 @@
+import re
+
 import pytest
 from jupyter_client.manager import start_new_kernel
 
+pytestmark = pytest.mark.slow
+
+INTERRUPT = object()  # in place of an answer
 SETUP = """
 import time
 from microcrew import Agent, Crew, Map, step, tool
@@ -21,7 +26,7 @@ def cell():
     """Runs code in a real kernel, and gives the messages that a notebook would get."""
     manager, client = start_new_kernel()
 
-    def run(code, answer=None):
+    def run(code, answer=None, status="ok"):
         messages = []
 
         def keep(message):
@@ -29,10 +34,13 @@ def cell():
 
         def reply(message):
             keep(message)
-            client.input(answer)
+            if answer is INTERRUPT:
+                manager.interrupt_kernel()
+            else:
+                client.input(answer)
 
         options = {"allow_stdin": answer is not None, "output_hook": keep, "stdin_hook": reply, "timeout": 60}
-        assert client.execute_interactive(code, **options)["content"]["status"] == "ok", messages
+        assert client.execute_interactive(code, stop_on_error=False, **options)["content"]["status"] == status, messages
         return messages
 
     run(SETUP)
@@ -82,3 +90,60 @@ def test_a_kernel_that_allows_no_input_pauses_the_run(cell):
     table = of(cell("sender().run()"), "execute_result")[0]["data"]["text/html"]
     assert "paused" in table
     assert "Allow send" in table
+
+
+def traceback_of(messages):
+    return "\n".join(of(messages, "error")[0]["traceback"])
+
+
+def test_a_failed_run_shows_the_users_frames_the_cause_and_a_line_that_resumes_it(cell):
+    code = """
+rate = 0
+def convert():
+    return 1 / rate
+with Crew(verbose=False) as prices:
+    step(convert)
+prices.run()
+"""
+    shown = traceback_of(cell(code, status="error"))
+    assert re.search(r"Cell In\[\d+\], line \d+, in convert\n +return 1 / rate", shown)
+    assert "ZeroDivisionError" in shown
+    assert "microcrew/" not in shown
+    assert len(shown.splitlines()) < 12
+    resumed = cell(f"rate = 2\n{shown.splitlines()[-1].strip()}.output")
+    assert of(resumed, "execute_result")[0]["data"]["text/plain"] == "0.5"
+
+
+@pytest.mark.parametrize("how", ["crew.run({})", "(await crew.arun({}))"])
+def test_an_interrupt_at_a_question_is_brief_and_the_next_question_gets_its_answer(cell, how):
+    shown = traceback_of(cell(f"crew = sender()\n{how.format('')}", answer=INTERRUPT, status="error"))
+    assert "resume=crew.last_result" in shown
+    assert len(shown.splitlines()) < 10
+    resumed = cell(f"{how.format('resume=crew.last_result')}['A'].tool_calls[0].result", answer="y")
+    assert of(resumed, "execute_result")[0]["data"]["text/plain"] == "'sent'"
+
+
+def test_a_node_that_waits_for_a_person_says_so_until_they_answer(cell):
+    code = """
+@tool(approve=True)
+def pay() -> None:
+    time.sleep(1.5)
+with Crew(llm=ScriptedLLM([call("pay"), "ok"]), on_question=lambda _: time.sleep(1.5) or True) as crew:
+    Agent("A", "", "Pay.", tools=pay) >> step(len)
+crew.run();
+"""
+    pictures = " ".join(update["data"]["image/svg+xml"] for update in of(cell(code), "update_display_data"))
+    assert re.search("waiting for a person.*running", pictures, re.DOTALL)
+
+
+def test_a_large_map_is_one_bar_and_a_few_lines(cell):
+    messages = cell("""
+with Crew() as crew, Map(over="items", name="each", tolerate=1):
+    step(lambda item: 1 / item)
+crew.run({"items": list(range(200))});
+""")
+    shown = [one["data"].get("text/html", "") for one in of(messages, "display_data")]
+    updates = [one["data"]["text/html"] for one in of(messages, "update_display_data") if "text/html" in one["data"]]
+    assert sum("<progress" in output for output in shown) == 1
+    assert "200 of 200 items · 1 failed" in updates[-1]
+    assert "".join(content["text"] for content in of(messages, "stream")).count("\n") < 10

@@ -12,7 +12,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 from microcrew import Agent, Crew, Map, RunError, step
 from microcrew.testing import ScriptedLLM, call
 from microcrew.views.otel import Spans
-from tests.model_server import Say, error, model_server  # noqa: F401
+from tests.model_server import Say, error, model_server, tool_call  # noqa: F401
 
 
 @pytest.fixture
@@ -121,3 +121,15 @@ def test_a_retry_is_an_event_and_neither_unknown_nor_replayed_usage_is_counted(p
     assert [event.name for event in chats[0].events] == ["microcrew.retrying"]
     assert [span.attributes.get("gen_ai.usage.input_tokens") for span in chats] == [None, 7, None, None]
     assert [span.attributes["microcrew.reused"] for span in chats] == [False, False, True, True]
+
+
+@pytest.mark.parametrize("content", [False, True])
+def test_each_chat_span_says_why_its_reply_ended(provider, model_server, content):  # noqa: F811
+    model_server.reply = [tool_call("shout", text="a"), Say("It was a dark", cut_off=True), "Done."]
+    with Crew(llm=model_server.llm(), verbose=False, on_event=Spans(provider, content=content)) as crew:
+        Agent("A", "", "Go.", tools=shout)
+    crew.run()
+    chats = [span.attributes for span in provider.spans() if span.kind == SpanKind.CLIENT]
+    assert [chat["gen_ai.response.finish_reasons"] for chat in chats] == [("tool_call",), ("length",), ("stop",)]
+    if content:
+        assert json.loads(chats[1]["gen_ai.output.messages"])[0]["finish_reason"] == "length"

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import graphviz
 import pytest
 
-from microcrew import Agent, Crew, Loop, Map, RunError, When, step
+from microcrew import Agent, Crew, Human, Loop, Map, RunError, When, step
 from microcrew.records.errors import ConfigError
 from microcrew.records.sketch import Sketch
 from microcrew.testing import ScriptedLLM
@@ -85,6 +85,39 @@ def test_with_no_graphviz_a_notebook_gets_text_and_the_install_command(monkeypat
     assert 'pip install "microcrew[plot]"' in text
     with pytest.raises(ConfigError, match=r"microcrew\[plot\]"):
         crew.plot().pipe(format="png")
+
+
+@pytest.mark.parametrize("script", ["exit 1", "exit 0", "kill -SEGV $$"])
+def test_where_dot_fails_the_other_renderer_draws_or_else_there_is_text(script, tmp_path, monkeypatch):
+    (tmp_path / "dot").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "dot").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with Crew(llm=ScriptedLLM(["ok"]), verbose=False) as crew:
+        agent("Poet")
+    result = crew.run()
+    assert ">Poet</text>" in result.report(tmp_path / "run.html").read_text("utf-8")
+    monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    assert "Graphviz&#39;s dot" in result.report(tmp_path / "run.html").read_text("utf-8")
+    assert "Poet" in crew.plot()._repr_mimebundle_()["text/plain"]
+
+
+def test_a_person_and_a_kind_that_the_views_do_not_know_say_what_they_are():
+    with Crew() as crew:
+        Human("Editor", "Is it good?")
+    assert shapes(crew.plot(), "node") == [["Editor", "human"]]
+    members = (Sketch("Nap", "sleep", note="2 s"), Sketch("Best", "race", members=(Sketch("Runner", "agent"),)))
+    picture = draw(Sketch("crew", "crew", members=members))
+    assert ["Nap", "sleep · 2 s"] in shapes(picture, "node")
+    assert shapes(picture, "cluster") == [["Best", "race"]]
+
+
+def test_a_long_name_is_wrapped_and_cut():
+    with Crew() as crew:
+        agent("A senior analyst of " + "very " * 50 + "many things")
+    (lines,) = shapes(crew.plot(), "node")
+    assert len(lines) <= 4
+    assert max(map(len, lines)) <= 28
+    assert lines[-1].endswith("…")
 
 
 def test_conditions_are_labelled_and_groups_are_boxes_and_a_loop_has_its_way_back(renderer):

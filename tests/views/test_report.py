@@ -1,17 +1,19 @@
 # ruff: noqa: F811
 import html
+import re
 import sys
 from dataclasses import replace
 
 import pytest
 
-from microcrew import Agent, Crew, Loop, Map, RunError, events, step, tool
+from microcrew import Agent, Attachment, Crew, Human, Loop, Map, RunError, events, step, tool
 from microcrew.runtime.trace import Trace
 from microcrew.stores import Store
 from microcrew.testing import ScriptedLLM, call
 from microcrew.views.report import write_report
 from tests.browser import page  # noqa: F401
-from tests.model_server import error, model_server, tool_call  # noqa: F401
+from tests.model_server import Say, error, model_server, tool_call  # noqa: F401
+from tests.views.samples import picture
 
 MARKUP = '</pre></details><script>document.title = "ran"</script><img src="x.png"> é🌊'
 
@@ -24,6 +26,7 @@ def text_of(path):
     return html.unescape(path.read_text("utf-8"))
 
 
+@pytest.mark.slow
 def test_in_a_browser_the_page_loads_nothing_keeps_text_as_text_and_opens_a_node(page, tmp_path):
     llm = ScriptedLLM({"Poet": [call(MARKUP, word=MARKUP), MARKUP], MARKUP: ValueError(MARKUP)})
     with Crew(MARKUP, llm=llm, verbose=False) as crew:
@@ -47,6 +50,7 @@ def test_in_a_browser_the_page_loads_nothing_keeps_text_as_text_and_opens_a_node
     assert page.evaluate("window.ran") is None
 
 
+@pytest.mark.slow
 def test_a_wait_is_a_bar_of_its_length_at_its_time(page, tmp_path):
     with Crew(llm=ScriptedLLM(["ok"]), verbose=False) as crew:
         Agent("A", "", "Go.")
@@ -106,6 +110,7 @@ def test_a_stored_run_has_a_report_wherever_it_broke_off_and_with_no_graphviz(tm
     assert 'pip install "microcrew[plot]"' in text
 
 
+@pytest.mark.slow
 def test_a_thousand_nodes_each_have_a_row_and_a_place_in_the_picture(page, tmp_path):
     with Crew(llm=ScriptedLLM(lambda request: f"from {request.agent}"), verbose=False) as crew:
         step(lambda: 0, name="first") >> [Agent(f"A{n}", "", "Go.") for n in range(998)] >> step(lambda: 0, name="last")
@@ -113,3 +118,138 @@ def test_a_thousand_nodes_each_have_a_row_and_a_place_in_the_picture(page, tmp_p
     assert page.locator("details.node").count() == page.locator("svg g.node").count() == 1000
     page.click("summary[title='A997']")
     assert page.get_by_text("from A997").is_visible()
+
+
+def report_of(crew, inputs, tmp_path):
+    try:
+        result = crew.run(inputs)
+    except RunError as failure:
+        result = failure.result
+    return result.report(tmp_path / "run.html")
+
+
+def words_of(markup):
+    return " ".join(html.unescape(re.sub("<.*?>", " ", markup, flags=re.DOTALL)).split())
+
+
+def registry(company: str) -> str:
+    raise ConnectionError("the registry is down")
+
+
+def leads(count, tolerate=0):
+    """Company 3's tool fails, and Company 41 fails."""
+
+    def reply(request):
+        if "Company 41." in request.prompt:
+            return ValueError("no such company")
+        asked = any(message.role == "tool" for message in request.messages)
+        return call("registry", company="3") if "Company 3." in request.prompt and not asked else "ok"
+
+    with Crew(llm=ScriptedLLM(reply), verbose=False) as crew, Map(over="leads", name="each", tolerate=tolerate):
+        Agent("Scorer", "", "Score {item.name}.", tools=registry)
+    return crew, {"leads": [{"name": f"Company {n}", "city": "Oslo"} for n in range(count)]}
+
+
+@pytest.mark.slow
+def test_the_cause_is_on_the_first_screen_and_leads_to_its_item_in_any_theme_and_width(page, tmp_path):
+    url = report_of(*leads(60), tmp_path).as_uri()
+    backgrounds = set()
+    for width, theme in ((1200, "light"), (360, "dark")):
+        page.set_viewport_size({"width": width, "height": 700})
+        page.emulate_media(color_scheme=theme)
+        page.goto(url)
+        cause, tool_failure = page.locator(".finding").all()
+        assert "ValueError: no such company" in cause.inner_text()
+        assert cause.bounding_box()["y"] < 300
+        assert "the registry is down" in tool_failure.inner_text()
+        assert "1 tool call failed" in page.inner_text("summary[title='each[3] / Scorer']")
+        cause.get_by_role("link", name="Company 41, Oslo").click()
+        assert 0 < page.get_by_text("Score Company 41.").bounding_box()["y"] < 700
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert page.evaluate("document.querySelector('.axis').parentNode.scrollWidth") < width
+        backgrounds.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+    assert len(backgrounds) == 2
+
+
+def test_a_failure_that_a_map_tolerates_is_told_apart_from_a_cause(tmp_path):
+    words = words_of(report_of(*leads(45, tolerate=1), tmp_path).read_text("utf-8"))
+    assert "Scorer failed and the run went on ValueError: no such company" in words
+
+
+def test_a_map_of_any_size_gives_a_page_of_one_size_that_keeps_its_failures(tmp_path):
+    with Crew(verbose=False) as crew, Map(over="items", name="map"):
+        step(lambda item: 1 / (item - 1400), name="divide")
+    small = report_of(crew, {"items": list(range(1000))}, tmp_path).stat().st_size
+    large = report_of(crew, {"items": list(range(3000))}, tmp_path)
+    assert large.stat().st_size < small * 1.1
+    assert 'title="map[1400] / divide"' in text_of(large)
+    assert "2,000 other rows left out, of which none failed" in text_of(large)
+
+
+def test_a_long_text_stands_once_however_many_prompts_hold_it(tmp_path):
+    handbook = " ".join(f"rule-{n}" for n in range(5000))
+    with Crew(llm=ScriptedLLM(lambda _: "ok"), verbose=False) as crew, Map(over="items"):
+        Agent("A", "For {item}, follow {handbook}, and end with {item}!", "Go.")
+    text = text_of(report_of(crew, {"items": [f"case {n}" for n in range(30)], "handbook": handbook}, tmp_path))
+    assert text.count("rule-2500 ") == 1
+    assert handbook in text
+    assert all(f"and end with case {n}!" in text for n in range(30))
+
+
+def test_a_loops_page_grows_in_proportion_to_its_rounds(tmp_path):
+    def size(rounds):
+        llm = ScriptedLLM(lambda request: " ".join(f"{len(request.prompt)}.{n}" for n in range(130)))
+        with Crew(llm=llm, verbose=False) as crew, Loop(max_rounds=rounds):
+            Agent("Writer", "", "Write.") >> Agent("Critic", "", "Judge.")
+        return report_of(crew, {}, tmp_path).stat().st_size
+
+    assert size(40) < 4.5 * size(10)
+
+
+def test_nodes_are_ranked_by_time_and_by_money_with_waiting_apart(model_server, tmp_path):
+    model_server.reply = [Say("ok", usage=(1000, 100)), Say("ok", usage=(9000, 100))]
+    with Crew(llm=model_server.llm(price=(3, 15)), verbose=False, on_question=lambda _: "yes") as crew:
+        Agent("Cheap", "", "Go.") >> Agent("Dear", "", "Go.") >> Human("Editor", "Good?")
+    seconds = {("Cheap", "model_finished"): 10, ("Dear", "model_finished"): 2, ("Editor", "answered"): 30}
+    past, now = [], 0
+    for event in crew.stream():
+        now += seconds.get((event.node, event.kind), 0)
+        past.append(replace(event, time=now))
+        if (event.node, event.kind) == ("Cheap", "model_started"):
+            past.append(events.Waiting(event.run_id, "Cheap", now, event.path, "test-model", 7.0))
+    words = words_of(write_report(Trace(past), tmp_path / "run.html").read_text("utf-8"))
+    assert (
+        "Editor 0 ms working 30.0 s waiting for a person "
+        "Cheap 3.0 s working 7.0 s waiting for a rate limit or a retry Dear 2.0 s working"
+    ) in words
+    assert "Money Dear 9,100 tokens · $0.029 1 request Cheap 1,100 tokens · $0.0045" in words
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_each_attachment_is_embedded_once(tmp_path, stored):
+    given, made, fetched = (Attachment(picture(colour)) for colour in ("red", "green", "blue"))
+
+    def fetch() -> Attachment:
+        return fetched
+
+    with Crew(llm=ScriptedLLM([call("fetch"), "ok"]), store=tmp_path / "runs.db", verbose=False) as crew:
+        step(lambda: {"pages": [made, given]}, name="scan") >> Agent("A", "", "Read {photo}.", tools=fetch)
+    result = crew.run({"photo": given})
+    report = result.report(tmp_path / "run.html")
+    if stored:
+        with Store(tmp_path / "runs.db") as store:
+            write_report(Trace(store.events(result.run_id)), report)
+    for markup in (report.read_text("utf-8"), result._repr_html_()):
+        assert [markup.count(one.base64) for one in (given, made, fetched)] == [1, 1, 1]
+        assert markup.count("<img") == 3
+
+
+def test_an_answer_is_rendered_as_markdown_but_its_html_pictures_and_scripts_are_not(tmp_path):
+    answer = "# Tides\n\n**High** <b>x</b> `a<b` ![p](http://127.0.0.1:1/p.png) [go](javascript:alert(1))\n\n<script>1</script>"
+    with Crew(llm=ScriptedLLM([answer]), verbose=False) as crew:
+        Agent("A", "", "Go.")
+    result = crew.run()
+    for markup in (result.report(tmp_path / "run.html").read_text("utf-8"), result._repr_html_()):
+        assert "<h1>Tides</h1>" in markup
+        assert "<strong>High</strong> &lt;b&gt;x&lt;/b&gt; <code>a&lt;b</code>" in markup
+        assert not re.search('<img|<script|href="javascript', markup)

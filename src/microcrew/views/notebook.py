@@ -136,4 +136,4 @@ def _attachments(past: list[events.Event]) -> Iterator[Attachment]:
             case events.NodeFinished() | events.RunFinished():
                 yield from readable(event.output)[1]
             case events.ToolFinished():
-                yield from getattr(event, "attachments", ())
+                yield from event.attachments

@@ -51,7 +51,7 @@ class NodeProgress:
                 self.running.add(event.path)
             case events.Asked():
                 self.asking[event.path] = self.asking.get(event.path, 0) + 1
-            case events.Event(kind="answered") if event.path in self.asking:
+            case events.Answered() if event.path in self.asking:
                 self.asking[event.path] -= 1
             case events.NodeFinished():
                 if not self.endings["failed"]:

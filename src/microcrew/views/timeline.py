@@ -102,8 +102,8 @@ class Row:
                     end(f"tool {event.call_id}", event.time)
                 case events.Asked():
                     begin(event.question.id, Span("person", "waiting for a person", event.time))
-                case events.Event(kind="answered"):
-                    end(vars(event)["question"].id, event.time)
+                case events.Answered():
+                    end(event.question.id, event.time)
         for key in list(unended):
             end(key, self.until)
         return spans

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import inspect
 import pathlib
 import sys
 import sysconfig
 import traceback
 from typing import Any
 
+from microcrew.graph.node import Node
 from microcrew.records.errors import RunError
 from microcrew.views.words import harmless
 
 MAX_FRAMES = 8  # of one exception: the innermost
-LIBRARIES = (pathlib.Path(__file__).parents[1], *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+LIBRARIES = (str(pathlib.Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
 def short_traceback(error: BaseException, result: Any) -> list[str]:
@@ -43,8 +43,8 @@ def _own(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
 def _how_to_resume(error: BaseException, result: Any, variables: dict[str, Any]) -> list[str]:
     if result is None:
         return []
-    for name, value in variables.items():
-        if not name.startswith("_") and inspect.getattr_static(value, "last_result", None) is result:
+    for name, value in reversed(variables.items()):
+        if not name.startswith("_") and isinstance(value, Node) and getattr(value, "last_result", None) is result:
             return ["\nWhat is done is kept. To go on:", f"    {name}.run(resume={name}.last_result)"]
     if isinstance(error, RunError):
         return [

@@ -62,7 +62,7 @@ def transcript(own: list[events.Event]) -> Iterator[Block]:
             case events.ToolFinished():
                 outcome, kind = ("failed", "failed") if event.failed else ("result", "tool")
                 title = _marked(f"{outcome}: {event.name}", event.reused)
-                yield Block(title, event.result, kind, getattr(event, "attachments", ()))
+                yield Block(title, event.result, kind, event.attachments)
             case events.StepFinished() if requests:
                 yield Block(_marked("check", event.reused), "The answer was checked.", "tool")
             case events.Asked():
