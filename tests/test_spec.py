@@ -402,3 +402,39 @@ def test_a_setting_that_a_toolkit_refuses_is_a_mistake_with_a_line(load, entry, 
 def test_a_choice_needs_no_description(load):
     crew = load(agent("choices:", "  mail: for letters", "  chat:"), ["chat"])
     assert (crew.run().output, crew.agents[0].backstory) == ("chat", "mail: for letters")
+
+
+def test_a_name_that_is_written_as_a_block_is_the_same_name(load):
+    crew = load(
+        """
+        agents:
+          - name: >
+              Researcher
+            task_description: Look.
+          - name: Writer
+            task_description: Write.
+            after: |
+              Researcher
+        """
+    )
+    assert [node.name for node in crew.agents[1].dependencies] == ["Researcher"]
+
+
+def test_a_file_has_tolerance_checks_and_people(load):
+    crew = load(
+        """
+        agents:
+          - name: Each
+            over: rows
+            tolerate: 50%
+            map:
+              - {name: Writer, task_description: "{item.name}", check: "rules_of_tea:is_long"}
+          - {name: Editor, after: Each, human: Send them, choices: [yes, no]}
+          - {name: Sender, after: Editor, when: yes, task_description: Send.}
+        """,
+        {"Writer": ["a", "long one"], "Sender": "sent"},
+        rules_of_tea="def is_long(text): return len(text) > 3",
+    )
+    crew.on_question = lambda question: "long one" in question.text and "yes"
+    result = crew.run({"rows": [{"name": "Ada"}, {}]})
+    assert (result["Each"].output, result.output) == (["long one", None], "sent")

@@ -52,14 +52,9 @@ async def run_node(scope: Scope, upstream: Upstream) -> Output:
 async def side_by_side(works: Iterable[Awaitable[Any]]) -> list[Any]:
     """Each value, or the `Stopped` in its place. One that stops never cuts the others short."""
 
-    async def settle(work: Awaitable[Any]) -> tuple[Any]:
-        return (await work,)  # wrapped, since a value may itself be an exception
-
-    ends = await asyncio.gather(*map(settle, works), return_exceptions=True)
-    for end in ends:
-        if not isinstance(end, tuple | Stopped):
-            raise end
-    return [end[0] if isinstance(end, tuple) else end for end in ends]
+    tasks = [asyncio.ensure_future(work) for work in works]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.exception() if isinstance(task.exception(), Stopped) else task.result() for task in tasks]
 
 
 def raise_if_stopped(ends: list[Any], partial: Any = None) -> None:

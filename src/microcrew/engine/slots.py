@@ -54,20 +54,23 @@ class Slot:
     needed: bool = True
     held: bool = False
     borrowers: int = 0
+    turn: asyncio.Future[None] | None = None  # its place in the queue
 
     async def __aenter__(self) -> None:
         slots = self.slots
         if self.held or not self.needed:
             return
-        if slots.free and not slots.serving and slots.burst < BURST:
+        queued = self.turn is not None and not self.turn.done()
+        if slots.free and not slots.serving and slots.burst < BURST and not queued:
             slots.grant(self)
             return
-        turn = asyncio.get_running_loop().create_future()
-        slots.arrivals += 1
-        heapq.heappush(slots.queue, (-self.priority, slots.arrivals, turn, self))
-        slots.serve_soon()
+        if not (queued and self.turn):  # tools of one node that take it back together share one turn
+            self.turn = asyncio.get_running_loop().create_future()
+            slots.arrivals += 1
+            heapq.heappush(slots.queue, (-self.priority, slots.arrivals, self.turn, self))
+            slots.serve_soon()
         try:
-            await turn
+            await self.turn
         except asyncio.CancelledError:
             self._give_back()  # it may have been granted in the same moment
             raise

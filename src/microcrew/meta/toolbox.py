@@ -55,6 +55,7 @@ class Toolbox:
         file.unlink()
 
     def _texts(self) -> dict[str, str]:
+        # Format 1 of the keys knew this step by its bytecode, so runs of that format are found only while it stays.
         return {file.stem: self._read(file).text for file in self._files()}
 
     def _files(self) -> list[Path]:

@@ -20,9 +20,10 @@ from microcrew.models.client import Models
 from microcrew.records.calls import ToolResult, label
 from microcrew.records.codec import clip
 from microcrew.records.errors import ConfigError, MicrocrewError, NodeError
+from microcrew.temporal import mail
 from microcrew.temporal.connection import query
 from microcrew.temporal.definition import Definition
-from microcrew.temporal.payloads import MAX_PAYLOAD, Outcome, Start, TextRef, size, within_limit
+from microcrew.temporal.payloads import MAX_PAYLOAD, Outcome, Start, TextRef, size
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ class Activities:
         text = await request.open(self.read)
         # On a loop of its own, so that async code which blocks does not stop the heartbeats.
         made = asyncio.run_coroutine_threadsafe(self._make(fingerprint, key, text), bridge._background())
-        return await _beating(asyncio.wrap_future(made))
+        return await self._deliver(await _beating(asyncio.wrap_future(made)))
 
     @activity.defn
     async def read(self, ref: TextRef, offset: int) -> str:
@@ -53,7 +54,16 @@ class Activities:
     @activity.defn
     async def recall(self, run_id: str, execution: str, key: str, old_key: str = "") -> Outcome:
         outcomes = await _beating(self._cached(run_id, execution))
-        return Outcome(key, outcomes[key] if key in outcomes else outcomes.get(old_key))
+        return await self._deliver(Outcome(key, outcomes[key] if key in outcomes else outcomes.get(old_key)))
+
+    async def _deliver(self, outcome: Outcome) -> Outcome:
+        ref = mail.reference_to(outcome.text or "", "its result")
+        if not (ref.mailed and outcome.text):
+            return outcome
+        info = activity.info()
+        handle = self.client.get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
+        await _beating(mail.send(handle, ref, outcome.text))
+        return replace(outcome, text=None, mailed=ref)
 
     async def _make(self, fingerprint: str, key: str, request: str) -> Outcome:
         values = self.definition.values
@@ -81,7 +91,8 @@ class Activities:
         text = call.dump(outcome)
         if size(text) > MAX_PAYLOAD and isinstance(outcome, ToolResult) and plan.node.uses_model:
             text = call.dump(replace(outcome, text=clip(outcome.text, MAX_PAYLOAD // 15)))  # a model sees less anyway
-        return within_limit(text, "its result")
+        mail.reference_to(text, "its result")  # one that is too long fails here, as the call's outcome
+        return text
 
     async def _cached(self, run_id: str, execution: str) -> dict[str, str | None]:
         async with self._reading:
@@ -95,8 +106,10 @@ class Activities:
         """The outcomes, by key, in an execution's history, in its children's, and in those that it resumed."""
         decode = self.client.data_converter.decode
         found: dict[str, str | None] = {}
+        mailed: dict[str, str] = {}
         try:
             async for event in self.client.get_workflow_handle(workflow_id, run_id=execution).fetch_history_events():
+                mailed |= await mail.in_event(self.client, event)
                 if not is_child and (payloads := event.workflow_execution_started_event_attributes.input.payloads):
                     (start,) = await decode(payloads, [Start])
                     found |= await self._history(workflow_id, start.earlier) if start.earlier else {}
@@ -106,6 +119,8 @@ class Activities:
                     (result,) = await decode(payloads)
                     if isinstance(result, dict) and result["text"] is not None:
                         found[result["key"]] = result["text"]
+                    elif isinstance(result, dict) and result.get("mailed"):
+                        found[result["key"]] = mail.joined(TextRef(**result["mailed"]), mailed)
                 elif "note" in (memo := event.workflow_properties_modified_event_attributes.upserted_memo.fields):
                     found |= (await decode([memo["note"]]))[0]
         except RPCError as error:

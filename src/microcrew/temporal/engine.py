@@ -15,10 +15,11 @@ from microcrew.graph.plan import Plan
 from microcrew.records.errors import ConfigError, GraphError, NodeError
 from microcrew.runtime.engine import Ending, Order
 from microcrew.runtime.inputs import RunInputs
+from microcrew.temporal import mail
 from microcrew.temporal.connection import Handle, connect, task_queue
 from microcrew.temporal.definition import Definition
 from microcrew.temporal.follower import Follower
-from microcrew.temporal.payloads import FORMAT, WORKFLOW, Assignment, Start, TextRef, within_limit
+from microcrew.temporal.payloads import FORMAT, WORKFLOW, Assignment, Start, TextRef
 from microcrew.temporal.post import TASK_TIMEOUT
 
 
@@ -80,19 +81,32 @@ class TemporalEngine:
         self.parts = start["parts"]
         if repr(self.definition.plan.name) not in self.parts:
             raise ConfigError(f"The run {self.run_id!r} belongs to another crew. Give another run_id.")
-        job: Assignment = self.definition.values.loads(start["job"]["text"])
-        self.earlier_inputs = RunInputs(
-            dict(job.environment.inputs), job.session, job.environment.turns, job.key_format
-        )
+        text = await self._text_of(TextRef(**start["job"]), self.latest)
+        if text is None:  # its caller died before it had sent all of the input
+            self.status = "cancelled"
+            return
+        job: Assignment = self.definition.values.loads(text)
+        self.earlier_inputs = job.run_inputs()
+
+    async def _text_of(self, ref: TextRef, handle: Handle) -> str | None:
+        if not ref.mailed:
+            return ref.text
+        mailed: dict[str, str] = {}
+        async for event in handle.fetch_history_events():
+            mailed |= await mail.in_event(self.client, event)
+            if text := mail.joined(ref, mailed):
+                return text
+        return None
 
     async def _start(self, order: Order) -> Handle:
         settings = (order.max_concurrency, order.budget, order.answers, order.rerun)
         job = Assignment(order.environment, order.inputs.session, *settings, key_format=order.inputs.key_format)
         try:
-            text = within_limit(self.definition.values.dumps(job), "all of it")
+            text = self.definition.values.dumps(job)
+            ref = mail.reference_to(text, "all of it")
         except NodeError as error:
             raise GraphError(f"The run's input can't be sent: {error}") from None
-        start = Start(self.definition.fingerprint, self.run_id, TextRef(text), parts=self.definition.parts)
+        start = Start(self.definition.fingerprint, self.run_id, ref, parts=self.definition.parts)
         if self.latest:
             start = replace(start, earlier=self.latest.run_id or "")
             with _unless_missing():  # it has closed
@@ -105,7 +119,9 @@ class TemporalEngine:
             task_timeout=TASK_TIMEOUT,
             id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,  # of two callers at once, one follows the other
         )
-        return self.client.get_workflow_handle(self.run_id, run_id=handle.result_run_id)
+        started = self.client.get_workflow_handle(self.run_id, run_id=handle.result_run_id)
+        await mail.send(started, ref, text)
+        return started
 
 
 @contextmanager

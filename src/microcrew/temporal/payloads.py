@@ -11,6 +11,7 @@ from microcrew.engine.scope import Environment
 from microcrew.nodes.map import Batch
 from microcrew.records.calls import Budget, Path
 from microcrew.records.errors import NodeError
+from microcrew.runtime.inputs import RunInputs
 from microcrew.runtime.keys import KEY_FORMAT
 
 FORMAT = 2
@@ -22,12 +23,17 @@ PAGE = 250_000  # characters of one query's answer. Escaping may double them, an
 
 @dataclass(frozen=True)
 class TextRef:
-    """A text, or where to read it: on a workflow's shelf, under a number."""
+    """A text, or where to read it: on a workflow's shelf under a number, or in its mail under a name."""
 
     text: str = ""
     workflow_id: str = ""
     execution: str = ""
     number: int = 0
+    mailed: str = ""
+    pages: int = 0
+
+    def page_names(self) -> list[str]:
+        return [f"{self.mailed}/{number}" for number in range(self.pages)]
 
     async def open(self, read: Callable[[TextRef, int], Awaitable[str]]) -> str:
         pages = [await read(self, 0)] if self.number else [self.text]
@@ -64,6 +70,9 @@ class Assignment:
     spent: tuple[Any, ...] = (0, 0, 0.0)  # the requests, tokens and dollars that count against the budget so far
     key_format: int = KEY_FORMAT
 
+    def run_inputs(self) -> RunInputs:
+        return RunInputs(dict(self.environment.inputs), self.session, self.environment.turns, self.key_format)
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -73,6 +82,7 @@ class Outcome:
     text: str | None = None
     error: str = ""
     events: str = ""
+    mailed: TextRef | None = None  # in place of a `text` that is too long
 
 
 def size(text: str) -> int:

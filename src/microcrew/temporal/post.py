@@ -15,7 +15,7 @@ from temporalio.exceptions import ActivityError, ChildWorkflowError
 from microcrew.records.calls import Path, Question, label
 from microcrew.records.errors import NodeError
 from microcrew.temporal.log import Log
-from microcrew.temporal.payloads import INLINE, PAGE, WORKFLOW, Start, TextRef, size
+from microcrew.temporal.payloads import INLINE, PAGE, WORKFLOW, Outcome, Start, TextRef, size
 from microcrew.temporal.values import Values
 
 T = TypeVar("T")
@@ -54,7 +54,15 @@ class Post:
         return TextRef("", workflow.info().workflow_id, workflow.info().run_id, number)
 
     async def receive(self, ref: TextRef) -> str:
+        if ref.mailed:
+            text = "".join([await self._expect(name) for name in ref.page_names()])
+            for name in ref.page_names():
+                del self._mail[name]
+            return text
         return await ref.open(lambda ref, offset: self.activity("read", str, (), ref, offset))
+
+    async def text_of(self, outcome: Outcome) -> str | None:
+        return await self.receive(outcome.mailed) if outcome.mailed else outcome.text
 
     async def activity(self, name: str, result_type: type[T], path: Path, *args: Any) -> T:
         async with self._pending:

@@ -22,7 +22,6 @@ from microcrew.records.events import KINDS
 from microcrew.records.usage import NOTHING, Usage
 from microcrew.runtime.budget import Spent
 from microcrew.runtime.engine import Order
-from microcrew.runtime.inputs import RunInputs
 from microcrew.runtime.keys import Key
 from microcrew.runtime.runtime import Runtime, Tally
 from microcrew.temporal.definition import Definition
@@ -55,10 +54,9 @@ class WorkflowRuntime(Runtime):
     def __init__(self, post: Post, definition: Definition, models: Models, start: Start, job: Assignment) -> None:
         self.post, self.definition, self.values, self.began, self.job = post, definition, definition.values, start, job
         self.notes = Notes()
-        inputs = RunInputs(dict(job.environment.inputs), job.session, job.environment.turns, job.key_format)
         settings = (job.max_concurrency, job.budget, dict(job.answers), job.rerun)
         order = Order(
-            start.run_id, definition.plan, inputs, job.environment, *settings, post.log.add, keeper=self.notes
+            start.run_id, definition.plan, job.run_inputs(), job.environment, *settings, post.log.add, keeper=self.notes
         )
         super().__init__(order, models)
         self.spent = Spent(*job.spent)
@@ -73,8 +71,8 @@ class WorkflowRuntime(Runtime):
         """By an activity, so that a replay does not depend on keys, which may differ between workers."""
         if self.began.earlier:
             found = await self.post.activity("recall", Outcome, call.path, self.order.run_id, self.began.earlier, *key)
-            if found.text is not None:
-                self.notes.outcomes[key.name] = found.text
+            if (text := await self.post.text_of(found)) is not None:
+                self.notes.outcomes[key.name] = text
         return self.journal.replay(key, call)
 
     async def make(self, call: Call[T], key: Key) -> T:
@@ -86,10 +84,11 @@ class WorkflowRuntime(Runtime):
             self.post.shelf.pop(request.number, None)
         for kind, fields in self.values.loads(outcome.events):
             self.emit(KINDS[kind], call.path, *fields)
-        if outcome.text is None:
+        text = await self.post.text_of(outcome)
+        if text is None:
             raise self.values.loads(outcome.error)
         self.notes.executed.add(key.name)
-        return call.load(outcome.text)
+        return call.load(text)
 
     async def ask(self, question: Question) -> Any:
         return self.values.loads(await self.post.ask(question))

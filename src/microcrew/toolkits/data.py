@@ -95,7 +95,7 @@ class Data:
 def _summariser(folder: Folder, size: int) -> Crew:
     """A crew, not a function, so that it has the caller's model, budget and journal."""
 
-    # A step's code is part of its key, so any edit to this one makes stored runs read their file again.
+    # Format 1 of the keys knew a step by its bytecode, so an edit to this one makes such runs read their file again.
     def split(*, message: str) -> list[str]:
         if not (text := folder.read(message.strip()).strip()):
             raise ToolError(f"{message!r} is empty.")

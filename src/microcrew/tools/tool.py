@@ -57,6 +57,7 @@ class Tool:
             return self
         bound = copy.copy(self)
         bound.fn = self.fn.__get__(instance, owner)
+        vars(bound)["__wrapped__"] = bound.fn  # whose signature has no `self`
         bound._bound_to = (instance, self._attribute)
         return bound
 
