@@ -1,11 +1,21 @@
-"""Real PDFs and Word files for tests."""
+"""Real pictures, PDFs and Word files for tests."""
 
 import io
+import math
+import random
 
 import docx
 from PIL import Image
 from reportlab.lib.utils import ImageReader
 from reportlab.pdfgen.canvas import Canvas
+
+
+def picture(size=100, seed=0, kind="PNG"):
+    """A picture of noise, another for each seed. As a PNG it has about `size` bytes."""
+    side = math.isqrt(size) + 1
+    data = io.BytesIO()
+    Image.frombytes("L", (side, side), random.Random(seed).randbytes(side * side)).save(data, kind)
+    return data.getvalue()
 
 
 def pdf(*pages, password=None):
@@ -26,11 +36,10 @@ def pdf(*pages, password=None):
 
 def word(*paragraphs, table=()):
     """A .docx file with these paragraphs, a picture, and then a table of these rows."""
-    document, picture, data = docx.Document(), io.BytesIO(), io.BytesIO()
+    document, data = docx.Document(), io.BytesIO()
     for paragraph in paragraphs:
         document.add_paragraph(paragraph)
-    Image.new("RGB", (8, 8)).save(picture, "PNG")
-    document.add_picture(picture)
+    document.add_picture(io.BytesIO(picture()))
     for row in table:
         for cell, text in zip(document.add_table(1, len(row)).rows[0].cells, row, strict=True):
             cell.text = text

@@ -7,7 +7,7 @@ from PIL import Image
 from reportlab.pdfgen.canvas import Canvas
 
 from microcrew import ConfigError, GraphError
-from microcrew.pdf import page_count, page_image, page_texts
+from microcrew.records.pdf import page_count, page_image, page_texts
 from tests.documents import pdf
 
 

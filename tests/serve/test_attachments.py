@@ -1,12 +1,11 @@
-import os
-
 import pytest
 
 from microcrew import Agent, Attachment, Crew
 from microcrew.testing import ScriptedLLM
+from tests import documents
 from tests.serve.serving import crew_of, say
 
-PICTURE = Attachment(b"\x89PNG\r\n\x1a\n" + os.urandom(2_000_000))
+PICTURE = Attachment(documents.picture(2_000_000))
 
 
 def seen(request):

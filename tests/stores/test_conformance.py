@@ -18,6 +18,7 @@ from microcrew import Agent, Crew, Loop, Map, Store, StoreError
 from microcrew.events import Notice, RunFinished, TextDelta
 from microcrew.records.attachment import Attachment
 from microcrew.testing import ScriptedLLM
+from tests import documents
 
 HOLDER = """
 import sys, time
@@ -234,7 +235,7 @@ def test_a_long_input_in_many_prompts_is_stored_once(store, long):
 
 
 def test_an_attachment_is_stored_once(store):
-    picture = Attachment(b"\x89PNG\r\n\x1a\n" + os.urandom(300_000))
+    picture = Attachment(documents.picture(300_000))
     for run_id in "abc":
         put(store, run_id, {key: json.dumps([key, picture.as_json()]) for key in "xyz"})
     assert size(store) < 1.02 * len(picture.data_url)

@@ -14,6 +14,7 @@ from microcrew.records.errors import GraphError
 MAX_BYTES = 20 * 2**20
 PDF = "application/pdf"
 JSON_KEY = "$attachment"
+UNNAMED = "The attachment"
 
 # How each kind of file begins.
 _SIGNATURES = {
@@ -32,19 +33,26 @@ class Attachment:
     """
 
     def __init__(self, source: str | os.PathLike[str] | bytes, media_type: str | None = None) -> None:
+        from microcrew.records.damage import check_readable
+
         if isinstance(source, bytes | bytearray | memoryview):
-            self.name, self.data = "", bytes(source)
+            self._hold(bytes(source), "")
         elif isinstance(source, str | os.PathLike):
-            self.name, self.data = Path(source).name, _read(Path(source).expanduser())
+            self._hold(_read(source), Path(source).name)
         else:
             raise GraphError(f"Attachment takes a file's path or its bytes, not {type(source).__name__}.")
-        called = self.name or "The attachment"
-        if len(self.data) > MAX_BYTES:
-            raise GraphError(f"{called} is larger than {MAX_BYTES // 2**20} MiB, the limit. Shrink it or split it.")
-        self.media_type = _media_type(self.data, called)
+        called = self.name or UNNAMED
         if media_type and media_type.lower().replace("/jpg", "/jpeg") != self.media_type:
             raise GraphError(f"{called} holds {self.media_type}, not {media_type}. Leave media_type out.")
-        self.digest = hashlib.blake2b(self.data, digest_size=16).hexdigest()
+        check_readable(self.data, self.media_type, called)
+
+    def _hold(self, data: bytes, name: str) -> None:
+        called = name or UNNAMED
+        if len(data) > MAX_BYTES:
+            raise GraphError(f"{called} is larger than {MAX_BYTES // 2**20} MiB, the limit. Shrink it or split it.")
+        self.name, self.data = name, data
+        self.media_type = _media_type(data, called)
+        self.digest = hashlib.blake2b(data, digest_size=16).hexdigest()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Attachment) and other.digest == self.digest
@@ -73,14 +81,7 @@ class Attachment:
 
     @classmethod
     def from_data_url(cls, url: str, name: str = "") -> Attachment:
-        header, _, encoded = url.partition(",")
-        if not (header.startswith("data:") and header.endswith(";base64")):
-            raise GraphError("An attachment's data URL begins like `data:image/png;base64,`. Encode the file so.")
-        try:
-            data = base64.b64decode(encoded)
-        except ValueError as error:
-            raise GraphError(f"An attachment's data URL is not valid base64 ({error}). Encode it again.") from None
-        attachment = cls(data)
+        attachment = cls(_decode(url))
         attachment.name = name
         return attachment
 
@@ -90,11 +91,14 @@ class Attachment:
 
     @classmethod
     def from_json(cls, value: Any) -> Attachment:
+        """It was checked for damage when it was made, and what is stored must open whatever is installed now."""
         if isinstance(value, Attachment):
             return value
         if not (isinstance(value, dict) and isinstance(value.get(JSON_KEY), str)):
             raise ValueError("it is not an Attachment")
-        return cls.from_data_url(value[JSON_KEY], str(value.get("name", "")))
+        attachment = cls.__new__(cls)
+        attachment._hold(_decode(value[JSON_KEY]), str(value.get("name", "")))
+        return attachment
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> Any:
@@ -109,15 +113,30 @@ class Attachment:
         return core_schema.no_info_plain_validator_function(cls.from_json, serialization=as_json)
 
 
-def _read(path: Path) -> bytes:
+def _read(source: str | os.PathLike[str]) -> bytes:
+    if isinstance(source, str) and source.startswith(("http://", "https://", "data:")):
+        raise GraphError("Attachment takes a file's path or its bytes, not a URL. Get the bytes, and pass those.")
     try:
-        with path.open("rb") as file:
+        with open(os.path.expanduser(source), "rb") as file:
             return file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise GraphError(f"Can't attach {path}: {error.strerror}. Check the path.") from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise GraphError(f"Can't attach {str(source)[:300]}: {cause}. Check the path.") from None
+
+
+def _decode(url: str) -> bytes:
+    header, _, encoded = url.partition(",")
+    if not (header.startswith("data:") and header.endswith(";base64")):
+        raise GraphError("An attachment's data URL begins like `data:image/png;base64,`. Encode the file so.")
+    try:
+        return base64.b64decode(encoded)
+    except ValueError as error:
+        raise GraphError(f"An attachment's data URL is not valid base64 ({error}). Encode it again.") from None
 
 
 def _media_type(data: bytes, called: str) -> str:
+    if not data:
+        raise GraphError(f"{called} is empty. Save or download it again.")
     for media_type, signature in _SIGNATURES.items():
         if re.match(signature, data, re.DOTALL):
             return media_type

@@ -112,7 +112,7 @@ def decode_attachments(value: Any) -> Any:
     if isinstance(value, list):
         return [decode_attachments(item) for item in value]
     if isinstance(value, dict) and isinstance(value.get(JSON_KEY), str):
-        return Attachment.from_json(value)
+        return Attachment.from_data_url(value[JSON_KEY], str(value.get("name", "")))
     if isinstance(value, dict):
         return {key: decode_attachments(item) for key, item in value.items()}
     return value

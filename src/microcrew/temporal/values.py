@@ -16,7 +16,7 @@ from pydantic import PydanticUserError, TypeAdapter
 
 from microcrew.engine.scope import Stopped
 from microcrew.records import errors
-from microcrew.records.attachment import Attachment
+from microcrew.records.attachment import JSON_KEY, Attachment
 from microcrew.records.codec import adapter, jsonable
 from microcrew.temporal import tags
 
@@ -81,7 +81,7 @@ class Values:
             case ["fields", module, name, fields] if module.startswith("microcrew.") and name in tags.FORMAT_1:
                 return tags.from_format_1(name, self._unpack_fields(fields))
             case ["attachment", data_url, name]:
-                return Attachment.from_data_url(data_url, name)
+                return Attachment.from_json({JSON_KEY: data_url, "name": name})
             case ["special dict", name, items]:
                 return _DICTS[name](self._unpack(items))
             case ["stopped", failures, partial]:

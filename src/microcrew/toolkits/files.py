@@ -42,7 +42,6 @@ class Files:
         self.root, self.hidden, self.encoding = self._folder.root, hidden, encoding
         for bound in (self.read_file, self.list_files, self.write_file):
             bound.approve = approve
-            setattr(self, bound.name, bound)  # so that `files.write_file` is this tool, with its approval
         self.tools = [self.read_file, self.list_files]
         if not read_only:
             self.tools.append(self.write_file)

@@ -6,7 +6,7 @@ import io
 import os
 from pathlib import Path
 
-from microcrew import pdf
+from microcrew.records import pdf
 from microcrew.records.errors import ConfigError, GraphError, ToolError
 
 MAX_BYTES = 20_000_000

@@ -8,7 +8,7 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from microcrew import pdf
+from microcrew.records import pdf
 from microcrew.records.errors import GraphError, ToolError, describe, require
 from microcrew.toolkits.charsets import codec_of_page, decode
 from microcrew.toolkits.embedding import MAX_TOKENS, Embedder
