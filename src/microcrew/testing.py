@@ -10,9 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from microcrew.models.llm import LLM
+from microcrew.models.llm import StandIn
 from microcrew.models.reading import tool_call
-from microcrew.models.route import Account, OnText, Route
 from microcrew.records.calls import Path, address
 from microcrew.records.codec import as_text
 from microcrew.records.errors import ModelError
@@ -42,7 +41,7 @@ def call(tool: str, /, **arguments: Any) -> ToolCall:
     return tool_call(tool, json.loads(as_text(arguments)))
 
 
-class ScriptedLLM(LLM):
+class ScriptedLLM(StandIn):
     """Replies from a list, in order; from a dict, by the agent's name; or from a function of the `Request`.
 
     A reply is text, a `call(...)`, an exception to raise, or any other value, which is sent as JSON. In a dict, a
@@ -61,8 +60,17 @@ class ScriptedLLM(LLM):
         scripts = self._script.values() if isinstance(self._script, dict) else [self._script]
         return [reply for script in scripts if isinstance(script, deque) for reply in script]
 
-    def _route(self) -> Route:
-        return _ScriptedRoute(self)
+    async def reply(self, request: ModelRequest) -> Reply:
+        said = self._next(Request(address(request.path)[-1], request.messages, request.tools, request.path))
+        if inspect.isawaitable(said):
+            said = await said
+        if isinstance(said, BaseException):
+            raise said
+        several = tuple(said) if isinstance(said, list | tuple) else (said,)
+        calls = several if all(isinstance(one, ToolCall) for one in several) else ()
+        text = "" if calls or said is None else as_text(said)
+        words = sum(len(message.content.split()) for message in request.messages)
+        return Reply(Message("assistant", text, calls), Usage(words, len(text.split()), 1))
 
     def _next(self, request: Request) -> Any:
         with self._lock:
@@ -79,27 +87,3 @@ def _queued(replies: Any) -> Any:
     if isinstance(replies, Mapping):
         return {name: deque(own) if isinstance(own, list) else own for name, own in replies.items()}
     return deque(replies) if isinstance(replies, list | tuple) else replies
-
-
-class _ScriptedRoute(Route):
-    llm: ScriptedLLM
-
-    def __init__(self, llm: ScriptedLLM) -> None:
-        super().__init__(llm)
-        self.account = Account()
-
-    def check(self) -> None:
-        pass
-
-    async def request(self, call: ModelRequest, extra: dict[str, Any], on_text: OnText, *_: Any, **__: Any) -> Reply:
-        reply = self.llm._next(Request(address(call.path)[-1], call.messages, call.tools, call.path))
-        reply = await reply if inspect.isawaitable(reply) else reply
-        if isinstance(reply, BaseException):
-            raise reply
-        several = isinstance(reply, list | tuple) and reply and all(isinstance(one, ToolCall) for one in reply)
-        calls = tuple(reply) if several else (reply,) if isinstance(reply, ToolCall) else ()
-        text = "" if calls or reply is None else as_text(reply)
-        if on_text and text:
-            on_text(text)
-        usage = Usage(sum(len(message.content.split()) for message in call.messages), len(text.split()), 1)
-        return Reply(Message("assistant", text, calls), usage)

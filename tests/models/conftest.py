@@ -55,7 +55,9 @@ def _service(providers, ways):
 service = _service(["", "groq"], [False, True])
 streaming = _service(["", "groq"], [True])
 transport = _service(["", "groq", "openai", "anthropic"], [False])
-provider = _service(["", "groq", "cerebras", "gemini", "ollama", "openai", "anthropic"], [False, True])
+provider = _service(
+    ["", "groq", "cerebras", "gemini", "ollama", "openai", "anthropic", "azure", "bedrock", "openrouter"], [False, True]
+)
 
 
 @pytest.fixture

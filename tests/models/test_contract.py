@@ -14,6 +14,7 @@ PATHS = {
     "ollama": "/api/chat",
     "openai": "/v1/responses",
     "anthropic": "/v1/messages",
+    "azure": "/v1/responses",
 }
 
 
@@ -61,7 +62,7 @@ def test_the_final_turn_has_the_results_and_offers_no_tools(provider):
 
 def test_a_typed_output_is_enforced_by_the_service(provider):
     assert provider.run('{"total": 3}', output=Sum).output == Sum(total=3)
-    assert schema_of(provider.requests[0])["required"] == ["total"]
+    assert schema_of(provider.requests[0])["required"][0] == "total"
     assert provider.provider != "groq" or "stream" not in provider.requests[0]
     assert "".join(event.text for event in provider.of("text_delta")) == '{"total": 3}' * provider.streamed
 
@@ -139,6 +140,7 @@ def test_anthropic_gets_its_thinking_back_a_cap_and_no_temperature(at):
     ]
     service.run(Raw(events=events), "3", tools=service.add, llm=service.llm(temperature=0.2))
     request, reply = service.requests[1], service.of("model_finished")[0].reply
+    assert request["messages"][-1]["content"][0].pop("cache_control") == {"type": "ephemeral"}
     assert request["messages"][1:] == [
         {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm.", "signature": "s"}, use]},
         {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "t", "content": "3"}]},

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from microcrew.models.reading import Deltas, tidy
-from microcrew.records.messages import Message
+from microcrew.models.deltas import Deltas
+from microcrew.models.written_calls import tidy
+from microcrew.records.messages import Message, ModelRequest, ToolSpec
 from tests.model_server import Call, Raw, Say, tool_call
 
 CALL = '{"name": "add", "arguments": {"a": 1, "b": 2}}'
@@ -186,7 +187,7 @@ def test_deltas_add_up_to_the_answer_however_the_reply_is_split(reasoning, answe
     deltas = Deltas(pieces.append, has_tools=True)
     for start in range(0, len(text), step):
         deltas.feed(text[start : start + step])
-    content = tidy(Message("assistant", text), ["add"]).content
+    content = tidy(Message("assistant", text), ModelRequest((), (), (ToolSpec("add", "", {}),))).content
     deltas.finish(content)
     assert "".join(pieces) == content and "Secret" not in content
 

@@ -290,9 +290,7 @@ def test_only_allowed_keys_are_sent_and_opaque_fields_go_back_untouched(service)
     said = {"content": None, "reasoning_content": "Hm.", "annotations": [], "tool_calls": [call]}
     service.run(Raw(200, {"choices": [{"message": said}]}), "3", tools=service.add)
     *_, assistant, result = service.requests[1]["messages"]
-    assert assistant.keys() == {"role", "content", "tool_calls"} and result.keys() == {
-        "role",
-        "content",
-        "tool_call_id",
-    }
+    assert assistant.pop("reasoning_content", None) == (None if service.provider == "groq" else "Hm.")
+    assert assistant.keys() == {"role", "content", "tool_calls"}
+    assert result.keys() == {"role", "content", "tool_call_id"}
     assert assistant["tool_calls"][0]["extra_content"] == signed

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from microcrew import LLM, ConfigError
+from microcrew.models.client import Models
 from microcrew.models.providers import ollama_url
 from tests.model_server import error
 
@@ -60,10 +61,8 @@ def test_a_missing_extra_gives_the_install_command(at, monkeypatch, extra, packa
 
 
 BARE = {
-    "llama3.2:1b": "ollama:llama3.2:1b",
     "ollama/llama3": "ollama:llama3",
-    "ollama/llama3:8b": "ollama:llama3:8b",
-    "Gemini:flash": "gemini:flash",
+    "azure/gpt-4o": "azure:gpt-4o",
     "gpt-4o": "openai:gpt-4o",
     "openai/gpt-4o": "openai:gpt-4o",
     "claude-haiku-5-5": "anthropic:claude-haiku-5-5",
@@ -79,7 +78,31 @@ def test_a_bare_name_that_fails_is_given_its_prefix_with_a_key_or_without(at, re
     assert f'did you mean "{BARE[name]}"' in at().run(error(404, "No.", code="model_not_found"), llm=name).error
 
 
-@pytest.mark.parametrize("name", ["openai/gpt-oss-20b", "qwen/qwen3-32b", "groq:gpt-4o"])
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [
+        ("llama3.2:1b", "ollama:llama3.2:1b"),
+        ("ollama/llama3:8b", "ollama:llama3:8b"),
+        ("Gemini:flash", "gemini:flash"),
+        ("mistral:large", "ollama:mistral:large"),
+    ],
+)
+def test_an_unknown_prefix_is_refused_before_any_request_even_in_a_list(at, default_model, name, meant):
+    for llm in (name, ["groq", name]):
+        with pytest.raises(ConfigError, match=f'unknown prefix.*did you mean "{meant}".*openrouter.*base_url='):
+            at().run(llm=llm)
+    assert not default_model.requests
+    assert at().run(llm=default_model.llm(name)).output == "ok" and default_model.requests[0]["model"] == name
+
+
+@pytest.mark.parametrize("name", BARE)
+def test_another_providers_model_is_not_sent_to_groq_itself(monkeypatch, name):
+    monkeypatch.setenv("GROQ_API_KEY", "a-key")
+    with pytest.raises(ConfigError, match=f'nothing was sent.*did you mean "{BARE[name]}"'):
+        Models().check([name])  # and no run, which would reach Groq if this failed
+
+
+@pytest.mark.parametrize("name", ["groq/compound", "openai/gpt-oss-20b", "qwen/qwen3-32b", "groq:gpt-4o"])
 def test_groqs_own_names_get_no_such_hint(at, default_model, name):
     assert "did you mean" not in at().run(error(404, "No."), llm=name).error
 

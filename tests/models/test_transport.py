@@ -47,7 +47,7 @@ def test_credentials_in_an_address_are_sent_and_appear_nowhere(transport):
     transport.run(error(500, "very@secret and very-hidden are wrong"), *[Raw(broken=True)] * 6, llm=llm)
     assert transport.requests[0].headers["Authorization"] == f"Basic {base64.b64encode(b'me:very@secret').decode()}"
     assert transport.requests[0].query == {"token": "very-hidden"}
-    said = everything_said(transport) + llm._route().identity
+    said = everything_said(transport) + llm.identity()
     assert "secret" not in said and "hidden" not in said
 
 

@@ -53,7 +53,7 @@ async def react(
         tools = scope.plan.node.toolset() if may_call else {}
         offered = tuple(tool.spec for tool in tools.values()) if offer_tools else ()
         enforced = None if offered else schema
-        request = AskModel(scope.path, tuple(messages), offered, enforced, known, task, bool(schema), scope.plan.llm)
+        request = AskModel(scope.path, tuple(messages), offered, enforced, known, task, schema, llm=scope.plan.llm)
         known = len(messages)
         reply = await scope.perform(request)
         said = reply.message

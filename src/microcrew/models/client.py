@@ -1,4 +1,4 @@
-"""Getting a usable reply: the choice of protocol, retries, and fallbacks."""
+"""`Models`: getting a reply from a list of models, with retries and fallbacks."""
 
 from __future__ import annotations
 
@@ -6,31 +6,29 @@ import asyncio
 import math
 import random
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from functools import partial
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
+from microcrew.models.account import Account
+from microcrew.models.advice import advice
+from microcrew.models.attachments import attached
+from microcrew.models.exchange import Notify as Notify
 from microcrew.models.failures import Failure
-from microcrew.models.llm import LLM, LLMLike, choose, listed
-from microcrew.models.providers import LOCAL, OLLAMA
-from microcrew.models.reading import Deltas, tidy
+from microcrew.models.llm import LLM, LLMLike, StandIn, choose, listed, named_model
 from microcrew.models.route import Route
-from microcrew.models.text_protocol import converse
-from microcrew.models.trimming import Cuts, largest_part
+from microcrew.models.turn import Turn
 from microcrew.records.calls import Path
-from microcrew.records.errors import ConfigError, ModelError, ModelTimeout
-from microcrew.records.events import FellBack, Notice, Retrying, TextDelta, Waiting
-from microcrew.records.messages import Message, ModelRequest, Reply
-
-Notify = Callable[..., None]  # takes an event's class, then its own fields
+from microcrew.records.errors import ConfigError, ModelError, ModelTimeout, ModelUnavailable
+from microcrew.records.events import FellBack, Notice, Retrying
+from microcrew.records.messages import ModelRequest, Reply
 
 BACKOFF = 0.25  # seconds before the first retry. It doubles each time, so six retries take about 15 s
 RETRIES = {"transient": 6, "limited": 10}
 RETRIES_BEFORE_FALLBACK = 3
 # Seconds for which a run passes over a model that failed in this way, if another is listed after it.
 REST = {"transient": 30, "timeout": 30, "limited": 30, "spent": math.inf, "missing": math.inf, "denied": math.inf}
+_ERRORS = {"timeout": ModelTimeout, "spent": ModelUnavailable, "missing": ModelUnavailable, "denied": ModelUnavailable}
 _jitter = random.Random()  # not the shared generator, which the user may have seeded
 
 
@@ -40,9 +38,7 @@ class Models:
     def __init__(self, deltas: bool = False) -> None:
         self.deltas = deltas
         self._chains: dict[Any, list[Route]] = {}
-        self._unusable: dict[Route, ConfigError] = {}
-        self._resting: dict[int, tuple[float, str, str]] = {}  # by account: until when, the failure's kind, the error
-        self._cuts: defaultdict[Route, Cuts] = defaultdict(Cuts)
+        self._resting: dict[Account, tuple[float, str, str]] = {}  # until when, the failure's kind, and the error
         self._switches: set[tuple[Path, Route, str]] = set()
         self._announced = False
 
@@ -50,60 +46,57 @@ class Models:
         """The routes that a setting means, in the order in which they are tried."""
         key = llm if isinstance(llm, str | LLM | None) else tuple(listed(llm))
         if key not in self._chains:
-            self._chains[key] = routes = [one._route() for one in choose(llm)]
-            for route in routes:
-                try:
-                    route.check()
-                except ConfigError as error:
-                    self._unusable[route] = error
+            self._chains[key] = [Route(one) for one in choose(llm)]
         return self._chains[key]
 
     def check(self, llms: Iterable[LLMLike], priced: bool = False) -> None:
-        """Raise a `ConfigError` before a run starts, if one of its settings could never work."""
+        """Raise a `ConfigError` if a setting could never work, or if prices are needed and one is unknown."""
         for llm in {id(llm): llm for llm in llms}.values():
-            if all(route in self._unusable for route in self.chain(llm)):
-                raise ConfigError("\n".join(str(self._unusable[route]) for route in self.chain(llm)))
+            usable = [route for route in self.chain(llm) if not route.problem]
+            if not usable:
+                raise ConfigError("\n".join(route.problem for route in self.chain(llm)))
+            for route in usable if priced else ():
+                route.prices.check()
 
-    async def complete(self, llm: LLMLike, call: ModelRequest, notify: Notify) -> Reply:
+    async def complete(self, llm: LLMLike, request: ModelRequest, notify: Notify) -> Reply:
         """The reply of the first model in the chain that gives one."""
         routes = self.chain(llm)
-        if llm is None and routes[0].provider is LOCAL and not self._announced:
+        if llm is None and routes[0].provider.embedded and not (self._announced or named_model()):
             self._announced = True
             notify(Notice, "No model is set, so the embedded one runs on this machine. Set llm= to choose another.")
         errors: list[ModelError | ConfigError] = []
         for place, route in enumerate(routes, 1):
-            spare = next((later for later in routes[place:] if later not in self._unusable), None)
+            spare = next((later for later in routes[place:] if not later.problem), None)
             try:
-                return await self._attempt(route, call, notify, spare is not None)
+                return await self._ask(route, request, notify, spare is not None)
             except (ModelError, ConfigError) as error:
                 errors.append(error)
-            if spare and (switch := (call.path, route, str(errors[-1]))) not in self._switches:
-                self._switches.add(switch)  # a model that is only passed over again is no news
+            switch = (request.path, route, str(errors[-1]))
+            if spare and switch not in self._switches:  # a model that is only passed over again is no news
+                self._switches.add(switch)
                 notify(FellBack, route.name, spare.name, str(errors[-1]))
-        if len(errors) == 1:
-            raise errors[0]
-        kind = ModelTimeout if all(isinstance(error, ModelTimeout) for error in errors) else ModelError
-        raise kind("\n  ".join(["No model in the list gave a reply.", *map(str, errors)]))
+        raise _as_one(errors)
 
-    async def _attempt(self, route: Route, call: ModelRequest, notify: Notify, has_spare: bool) -> Reply:
-        """One model's reply, after as many requests as are worth sending."""
-        if route in self._unusable:
-            raise ConfigError(str(self._unusable[route]))
-        until, kind, message = self._resting.get(id(route.account), (0, "", ""))
+    async def _ask(self, route: Route, request: ModelRequest, notify: Notify, has_spare: bool) -> Reply:
+        """One model's reply, after as many tries as are worth making."""
+        if route.problem:
+            raise ConfigError(route.problem)
+        until, kind, message = self._resting.get(route.account, (0, "", ""))
         if time.monotonic() < until and (has_spare or kind == "spent"):
-            raise ModelError(message)
+            raise _ERRORS.get(kind, ModelError)(message)
         failed: Counter[str] = Counter()
         while True:
+            readable = request
+            if attached(request) and not isinstance(route.llm, StandIn):
+                readable = await route.documents.readable(request)
             try:
-                return await self._ask(route, self._cuts[route].apply(call), notify, retry=bool(failed))
+                return await Turn(route, route.cuts.apply(readable), notify, self.deltas, bool(failed)).reply()
             except Failure as error:
                 failure = error  # what is raised outside this block has no chain, in which a key could hide
-            if failure.kind == "slip":
-                return replace(_salvaged(failure, call), model=route.name, by_text=route.by_text)
             failed[failure.kind] += 1
-            count, reason = failed[failure.kind], f"{failure}".rstrip(".")
-            if change := self._change(route, call, failure, count):
-                notify(Retrying, route.name, f"{reason}. {change}")
+            count, reason = failed[failure.kind], str(failure).rstrip(".")
+            if another_way := _another_way(route, readable, failure, count):
+                notify(Retrying, route.name, f"{reason}. {another_way}")
             elif count > min(RETRIES.get(failure.kind, 0), RETRIES_BEFORE_FALLBACK if has_spare else math.inf):
                 break
             elif failure.kind == "limited":
@@ -113,82 +106,32 @@ class Models:
                 notify(Retrying, route.name, reason, delay)
                 await asyncio.sleep(delay)
         tries = f" ({count} tries)" if failure.kind in RETRIES else ""
-        advice = _advice(failure, route, self._cuts[route].apply(call), has_spare)
-        message = f"{route.name} {reason}{tries}. {advice}".rstrip() + route.hint
-        if rest := REST.get(failure.kind):
-            rest = max(failure.delay, 60) if failure.kind == "spent" and failure.delay else rest
-            self._resting[id(route.account)] = (time.monotonic() + rest, failure.kind, message)
-        raise (ModelTimeout if failure.kind == "timeout" else ModelError)(message)
-
-    async def _ask(self, route: Route, call: ModelRequest, notify: Notify, retry: bool) -> Reply:
-        deltas, by_text = None, route.by_text
-
-        async def send(sent: ModelRequest, extra: dict[str, Any], after: str = "") -> Reply:
-            nonlocal deltas
-            deltas = Deltas(partial(notify, TextDelta), bool(call.tools), after) if self.deltas else None
-            on_wait = partial(notify, Waiting, route.name)
-            return await route.request(sent, extra, deltas.feed if deltas else None, on_wait, retry)
-
-        if by_text and route.provider is LOCAL:
-            from microcrew.models import local
-
-            reply = await local.converse(call, send, None, route.llm.max_tokens)
-        else:
-            reply = await (converse(call, send) if by_text else send(call, {}))
-        # When it is asked for its final answer, a model is offered no tools, but may write a call all the same.
-        names = [tool.name for tool in call.tools] or [m.name for m in call.messages if m.role == "tool"]
-        message = tidy(reply.message, names)
-        if deltas and not reply.problem:
-            deltas.finish(message.content)
-        return Reply(message, reply.usage, reply.problem, route.name, by_text)
-
-    def _change(self, route: Route, call: ModelRequest, failure: Failure, count: int) -> str:
-        """Change what will be sent next, if that can mend a failure, and say how."""
-        if failure.kind == "setting":
-            route.account.refused.add(failure.setting)
-            return f"Going on without {failure.setting}."
-        if failure.kind == "no_tools" and route.llm.tool_protocol == "auto" and count == 1:
-            route.account.has_tools = False
-            return "Going on with the tools described in the prompt."
-        cut = failure.kind == "overflow" and self._cuts[route].cut(call, failure.words, route.llm.max_tokens, count)
-        return f"Trimmed {cut:,} characters from tool results, oldest first." if cut else ""
+        next_step = advice(failure, route, route.cuts.apply(readable), has_spare)
+        message = f"{route.name} {reason}{tries}. {next_step}".rstrip() + route.hint
+        if failure.kind in REST:
+            rest = max(failure.delay, 60) if failure.kind == "spent" and failure.delay else REST[failure.kind]
+            self._resting[route.account] = (time.monotonic() + rest, failure.kind, message)
+        raise _ERRORS.get(failure.kind, ModelError)(message)
 
 
-def _salvaged(failure: Failure, call: ModelRequest) -> Reply:
-    """The reply in a generation that the service rejected. The engine validates it as it would any other."""
-    names = [tool.name for tool in call.tools]
-    said = tidy(Message("assistant", failure.written), names)
-    if said.tool_calls and all(one.name in names and not one.problem for one in said.tool_calls):
-        return Reply(said)
-    if call.schema and said.content and "tool" not in failure.words.lower():
-        return Reply(said)
-    advice = f"The tools are: {', '.join(names)}." if names else "There are no tools to call: answer in plain text."
-    return Reply(Message("assistant"), problem=f"Your reply could not be used: {failure.words.rstrip('.')}. {advice}")
+def _another_way(route: Route, request: ModelRequest, failure: Failure, count: int) -> str:
+    """Change how the next turn is taken, if that can mend a failure, and say how."""
+    if failure.kind == "no_tools" and route.llm.tool_protocol == "auto" and count == 1:
+        route.account.has_tools = False
+        return "Going on with the tools described in the prompt."
+    if failure.kind in ("attachment", "overflow") and route.documents.refuse(request):
+        return "Going on with the text of each PDF."
+    if failure.kind == "overflow" and (cut := route.cuts.cut(request, failure.sizes, route.llm.max_tokens, count)):
+        return f"Trimmed {cut} from tool results, oldest first."
+    return ""
 
 
-def _advice(failure: Failure, route: Route, call: ModelRequest, has_spare: bool) -> str:
-    provider = route.provider
-    later = "" if has_spare else "Resume the run later, or list a fallback: llm=[first, second]."
-    match failure.kind:
-        case "spent" if failure.delay:
-            moment = time.strftime("%H:%M %Z", time.localtime(time.time() + min(failure.delay, 1e8)))
-            return f"The limit resets in {math.ceil(failure.delay / 60):,} min, at {moment}. {later}"
-        case "spent":
-            return f"The account's quota or credit is used up. {later}"
-        case "overflow":
-            return f"{largest_part(call, route.llm.max_tokens)} Shrink that, or use a model with a higher limit."
-        case "missing" if provider is OLLAMA:
-            return f"Fetch it with `ollama pull {route.model}`, or choose another with llm= or MICROCREW_LLM."
-        case "missing":
-            default = provider.default_model and f'The current default is "{provider.name}:{provider.default_model}".'
-            return f"Choose another model with llm= or MICROCREW_LLM. {default or 'Check base_url too.'}"
-        case "denied":
-            variable = provider.key_variables and not (route.llm.base_url or route.llm._api_key)
-            return f"Check {provider.key_variables[0] if variable else 'LLM(..., api_key=...)'}, and what it may use."
-        case "no_tools":
-            return 'Leave tool_protocol at "auto", or set it to "text", to describe the tools in the prompt.'
-        case "timeout":
-            return f"Allow more with LLM(..., timeout=...). {later}"
-        case "transient" if provider is OLLAMA:
-            return f"Check that `ollama serve` is running, and OLLAMA_HOST. {later}"
-    return later if failure.kind in RETRIES else "Check the model's name, address and settings."
+def _as_one(errors: list[ModelError | ConfigError]) -> Exception:
+    if len(errors) == 1:
+        return errors[0]
+    message = "\n  ".join(["No model in the list gave a reply.", *map(str, errors)])
+    if all(isinstance(error, ModelTimeout) for error in errors):
+        return ModelTimeout(message)
+    if all(isinstance(error, ModelUnavailable | ConfigError) for error in errors):
+        return ModelUnavailable(message)
+    return ModelError(message)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -18,9 +19,12 @@ Kind = Literal[
     "limited",  # it will work after a wait
     "spent",  # a daily limit, or no credit
     "overflow",  # it will work only if it is smaller
-    "slip",  # the service could not read what the model wrote
+    "output_limit",  # it will work only with a lower cap on the reply
+    "rejected",  # the service could not read what the model wrote
+    "cut_off",  # likewise, since the cap cut it off
     "no_tools",  # the model has no native tool calls
-    "setting",  # an optional part of the request was refused
+    "attachment",  # a picture or a PDF was refused
+    "policy",  # its content was refused
     "missing",  # no such model
     "denied",  # a bad key
     "timeout",
@@ -29,45 +33,48 @@ Kind = Literal[
 
 # The first that matches decides. Each is searched for in the status, followed by the error's code, type and words.
 _SIGNS: dict[Kind, str] = {
-    "slip": r"tool_use_failed|json_validate_failed|output_parse_failed|(error parsing|failed to parse) tool call",
+    "rejected": r"tool_use_failed|json_validate_failed|output_parse_failed|(error parsing|failed to parse) tool call",
     "overflow": r"^413|request.too.large|context.length.exceeded|reduce the length of the messages|while limit is"
     r"|maximum (number of tokens allowed|context length)|prompt is too long"
     r"|(exceeds?|longer than) (the )?(available )?context",
     "spent": r"^402|insufficient.(quota|credit|balance)|credit.balance|spend.limit"
     r"|^(429|.*(rate.?limit|quota)).*(per.?day|daily|\b[tr]pd\b)",
     "limited": r"^429|\brate.?limit|too.many.requests|resource_exhausted",
+    "policy": r"^(?!5).*(_policy|policy.violation|(content|usage|safety|management).(polic|filter)|moderation|flagged)",
     "no_tools": r"(not |n't |that )supports? (tool|function)|requires --(jinja|enable-auto-tool)"
     r"|(tool|function)(s|.use|.call\w*)\W* (is |are )?(not |un)(supported|enabled)",
-    "missing": r"^404|model_not_found|decommissioned|^(?!50[234]).*model\b.{0,120}(not found|does not exist)",
+    "missing": r"^404|model_not_found|decommissioned|model identifier is invalid|not a valid model"
+    r"|^(?!50[234]).*model\b.{0,120}(not found|does not exist)",
     "denied": r"^40[13]|api.key.(invalid|not valid)|(invalid|incorrect).api.key|authentication_error|unauthorized",
     "transient": r"^(5(?!01)|408|409|498)|overloaded|capacity_exceeded"
-    r"|^422(?!.*(valid|required|permitted|support))|^200(?!.*invalid.(request|prompt))",
+    r"|^422(?!.*(valid|required|permitted|support))|^200(?!.*(invalid.(request|prompt)|image|unsupported))",
 }
-# Parts of a request that it can do without, and how services word their refusal of each.
-_SCHEMA = r"response.format|json.schema|structured output|output_config|text\.format|invalid (schema|format)"
-_UNSUPPORTED = r"(?=.*(unsupported|not support|deprecated)).*\b"
-_OPTIONAL = dict.fromkeys(("response_format", "text", "output_config", "format"), _SCHEMA) | {
-    "stream_options": "stream_options|include_usage",
-    "include": "encrypted.content",
-    "max_tokens": f"^{_UNSUPPORTED}max_completion_tokens",
-    "temperature": f"^{_UNSUPPORTED}temperature",
-    "stop": f"^{_UNSUPPORTED}stop\\b",
-}
+_ABOUT_AN_ATTACHMENT = (
+    r"^(?!50[234]|.*(model_not_found|does not exist|not found))"
+    r".*(image|\bvision|multi.?modal|content\W* must be a string|content (part|block)|\bfile|pdf|document)"
+)
 
 
 @dataclass(eq=False)
 class Failure(Exception):
-    """One failed request. Its kind decides what the client does next."""
+    """One failed request. Its kind decides what is done next."""
 
     kind: Kind
     message: str  # follows the model's name in a sentence
     delay: float | None = None  # how long the service said to wait
     words: str = ""  # the service's own
-    written: str = ""  # for a slip, what the model wrote
-    setting: str = ""  # the key of the request that was refused
+    said: str = ""  # the status, the error's code and type, and its words, in lower case
+    written: str = ""  # what the model wrote, if the service rejected that
 
     def __str__(self) -> str:
         return self.message
+
+    @property
+    def sizes(self) -> tuple[int, int] | None:
+        """The limit and the size of the request, if the words name both."""
+        found = re.findall(r"(?<![\w./`-])\d[\d,]+\d(?![\w`-])", self.words)
+        numbers = [int(number.replace(",", "")) for number in found[:2]]
+        return _limit_and_request(self.said) or ((min(numbers), max(numbers)) if len(numbers) == 2 else None)
 
 
 def is_error(body: Any) -> bool:
@@ -78,38 +85,64 @@ def is_error(body: Any) -> bool:
 
 
 def classify(
-    status: int, headers: Mapping[str, str], body: Any, sent: Mapping[str, Any], scrub: Callable[[str], str]
+    status: int, headers: Mapping[str, str], body: Any, scrub: Callable[[str], str], has_attachments: bool
 ) -> Failure:
     """The failure that an error body stands for, be it wrapped or bare, in a list, a string or HTML."""
     error = _unwrapped(body)
-    words = error.get("message") or error.get("detail") or {key: value for key, value in error.items() if value}
-    words = _plain(scrub(words if isinstance(words, str) else json.dumps(words) if words else ""))
+    words = _plain(scrub(_words(error)))
     if status == 200:
         stated = (str(part.get(key)) for part in (error, _bare(body)) for key in ("status_code", "code", "status"))
         status = next((int(code) for code in stated if re.fullmatch(r"[45]\d\d", code)), status)
-    labels = " ".join(str(error.get(key) or "") for key in ("code", "type", "status", "param", "details"))
+    labels = scrub(" ".join(str(error.get(key) or "") for key in ("code", "type", "status", "param", "details")))
     said = f"{status} {labels[:2000]} {words[:2000]}".lower()
-    kind: Kind = next((kind for kind, sign in _SIGNS.items() if re.search(sign, said)), "fatal")
-
-    told = re.search(r"(?:try again|retry)(?: in| after|delay\W+) ?((?:[\d.]+ ?[a-z]*)+)", said)
-    delay = seconds(f"{headers['retry-after-ms']}ms" if "retry-after-ms" in headers else headers.get("retry-after"))
-    delay = seconds(told[1]) if delay is None and told else delay
-    sizes = re.search(r"limit (\d+),.{0,30}requested ~?(\d+)", said)
-    if kind == "spent" and re.search(r"per.?minute|\b[tr]pm\b", said) and not re.search(r"per.?day|\b[tr]pd\b", said):
-        kind = "limited"  # it names the minute's limit, and only advertises a daily one
-    if kind == "limited" and sizes and int(sizes[2]) > int(sizes[1]):  # no wait would make room for it
-        kind = "overflow"
-    if kind == "limited" and (delay or 0) > MAX_WAIT:
-        kind = "spent"
+    written = scrub(valid_unicode(str(error.get("failed_generation") or "")))
+    delay = _delay(headers, said)
+    kind = _kind(said, delay, written, has_attachments)
     if kind == "spent" and "perday" in said:  # Gemini's delay is that of a minute's limit, whichever was reached
         delay, words = None, f"The daily limit resets at midnight, Pacific time. {words}"
-    setting = next((key for key, sign in _OPTIONAL.items() if key in sent and re.search(sign, said)), "")
-    if setting and kind in ("fatal", "transient", "missing"):
-        kind = "setting"
     if 300 <= status < 400:
-        kind, words = "fatal", scrub(f"It redirects to {headers.get('location')}, and redirects are not followed.")
-    words, written = clip(words, 500), scrub(valid_unicode(str(error.get("failed_generation") or "")))
-    return Failure(kind, f"answered {status}: {words}".removesuffix(": "), delay, words, written, setting)
+        kind, said = "fatal", ""
+        words = scrub(f"It redirects to {headers.get('location')}, and redirects are not followed.")
+    words = clip(words, 500)
+    return Failure(kind, f"answered {status}: {words}".removesuffix(": "), delay, words, said, written)
+
+
+def _kind(said: str, delay: float | None, written: str, has_attachments: bool) -> Kind:
+    kind: Kind = next((kind for kind, sign in _SIGNS.items() if re.search(sign, said)), "fatal")
+    limit, requested = _limit_and_request(said) or (0, 0)
+    if kind == "spent" and re.search(r"per.?minute|\b[tr]pm\b", said) and not re.search(r"per.?day|\b[tr]pd\b", said):
+        kind = "limited"  # it names the minute's limit, and only advertises a daily one
+    if kind == "limited" and requested > limit:  # no wait would make room for it
+        kind = "overflow"
+    if kind == "limited" and (delay or 0) > MAX_WAIT:
+        return "spent"
+    if kind == "overflow" and re.search(r"output tokens per|\botpm\b", said):
+        return "output_limit"
+    if kind == "rejected" and written.lower().startswith("max completion tokens reached"):
+        return "cut_off"
+    if kind == "rejected" and "json_validate_failed" in said and not written:  # all its tokens went on reasoning
+        return "cut_off"
+    if kind in ("fatal", "missing", "transient") and has_attachments and re.search(_ABOUT_AN_ATTACHMENT, said):
+        return "attachment"
+    return kind
+
+
+def _limit_and_request(said: str) -> tuple[int, int] | None:
+    found = re.search(r"limit (\d+),.{0,30}requested ~?(\d+)", said)
+    return (int(found[1]), int(found[2])) if found else None
+
+
+def _delay(headers: Mapping[str, str], said: str) -> float | None:
+    told = re.search(r"(?:try again|retry)(?: in| after|delay\W+) ?((?:[\d.]+ ?[a-z]*)+)", said)
+    delay = seconds(f"{headers['retry-after-ms']}ms" if "retry-after-ms" in headers else headers.get("retry-after"))
+    return seconds(told[1]) if delay is None and told else delay
+
+
+def _words(error: dict[str, Any]) -> str:
+    words = error.get("message") or error.get("detail") or {key: value for key, value in error.items() if value}
+    if not words:
+        return ""
+    return words if isinstance(words, str) else json.dumps(words)
 
 
 def _bare(body: Any) -> dict[str, Any]:
@@ -118,10 +151,20 @@ def _bare(body: Any) -> dict[str, Any]:
 
 
 def _unwrapped(body: Any) -> dict[str, Any]:
+    """The innermost error. A gateway passes on that of the service behind it, as text, as JSON or as both."""
     outer = _bare(body)
-    if isinstance(inner := outer.get("error"), str):
+    inner, metadata = outer.get("error"), outer.get("metadata")
+    if isinstance(inner, str):
         return outer | {"message": f"{inner} {outer.get('message') or ''}"}
-    return _unwrapped(inner) if isinstance(inner, dict | list) and inner else outer
+    if inner and isinstance(inner, dict | list):
+        return _unwrapped(inner)
+    raw = metadata.get("raw") if isinstance(metadata, dict) else None
+    if not raw:
+        return outer
+    with suppress(TypeError, ValueError):
+        raw = json.loads(raw)
+    cause = _unwrapped(raw)
+    return outer | cause | {"message": f"{outer.get('message') or ''}: {_words(cause)}".lstrip(": ")}
 
 
 def _plain(text: str) -> str:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 
+from microcrew.models.attachments import PICTURE_TOKENS
 from microcrew.records.usage import Usage
 
 MARGIN = 1.1  # on an estimate. What is held back stays in the service's bucket, so caution costs little
@@ -41,8 +42,9 @@ def seconds(text: str | None) -> float | None:
 class Ticket:
     """One request's place in the queue, and then its share of the limit."""
 
-    size: int  # bytes
+    size: int  # bytes of its text
     cap: int | None  # on its output; services count all of it before they generate
+    pictures: int = 0
     cost: float = 0.0
     sent: float = 0.0
     loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
@@ -84,9 +86,16 @@ class Limiter:
         self._lock = threading.Lock()
         self._queue: deque[Ticket] = deque()
         self._tokens, self._requests = _Bucket("tokens"), _Bucket("requests")
-        self._sample, self._output = (1, 0.25), 200.0  # the last prompt's bytes and tokens; a generous usual output
+        self._sample = (1, 0.25)  # the bytes and tokens of the last prompt that had no picture
+        self._picture = float(PICTURE_TOKENS)  # tokens, as of the last prompt that had one
+        self._output = 200.0  # tokens of a usual reply, generously
         self._opens = self._gap = 0.0  # when the next request may go, and the time between two
         self._refused, self._streak = -math.inf, 0
+
+    @property
+    def token_limit(self) -> float:
+        """Tokens a minute, as the service last reported them; infinite if it reports none."""
+        return self._tokens.limit
 
     async def admit(self, ticket: Ticket, on_wait: Callable[[float], None], retry: bool) -> None:
         """Return when the request may be sent. A retry has had its wait, and goes to the front."""
@@ -115,22 +124,25 @@ class Limiter:
     def settle(self, ticket: Ticket, headers: Mapping[str, str], usage: Usage | None) -> None:
         """Learn from an admitted request, however it ended. It has a `usage` if it succeeded."""
         with self._lock:
-            now, output = time.monotonic(), (usage and usage.output_tokens) or 0
+            now = time.monotonic()
+            output = (usage.output_tokens or 0) if usage else 0
             self._tokens.held -= ticket.cost
             self._requests.held -= 1
             self._tokens.learn(headers, ticket.sent, now, output)  # headers may have been written before the output
             self._requests.learn(headers, ticket.sent, now, 0)
             if usage and usage.input_tokens:
-                self._sample = ticket.size, usage.input_tokens
+                self._learn_cost(ticket, usage.input_tokens)
                 self._output = max(output, 0.8 * self._output + 0.2 * output)
             if usage and ticket.sent > self._refused:
-                self._streak, self._gap = 0, self._gap * 0.9 if self._gap > 0.005 else 0
+                self._streak = 0
+                self._gap = self._gap * 0.9 if self._gap > 0.005 else 0
             self._wake()
 
     def refuse(self, ticket: Ticket, told: float | None) -> float:
         """Hold everyone back after a 429, and say for how long."""
         with self._lock:
-            now, news = time.monotonic(), ticket.sent > self._refused  # a burst is refused together, and counts once
+            now = time.monotonic()
+            news = ticket.sent > self._refused  # a burst is refused together, and counts once
             if news:
                 self._refused, self._streak = now, self._streak + 1
             delay = min(0.25 * 2 ** min(self._streak, 7), 30) if told is None else told
@@ -140,10 +152,20 @@ class Limiter:
             self._opens = max(self._opens, now + delay)
             return self._opens - now
 
-    def _delay(self, ticket: Ticket, ahead: int = 0) -> float:
-        now, (size, tokens) = time.monotonic(), self._sample
+    def _learn_cost(self, ticket: Ticket, tokens: int) -> None:
+        if ticket.pictures:
+            self._picture = max(0, tokens - self._text_cost(ticket)) / ticket.pictures
+        else:
+            self._sample = ticket.size, tokens
+
+    def _text_cost(self, ticket: Ticket) -> float:
         # Part of a prompt's tokens is the service's own template, so a longer one does not cost more in proportion.
-        prompt = min(tokens * ticket.size / size, tokens + max(0, ticket.size - size) / 4)
+        size, tokens = self._sample
+        return min(tokens * ticket.size / size, tokens + max(0, ticket.size - size) / 4)
+
+    def _delay(self, ticket: Ticket, ahead: int = 0) -> float:
+        now = time.monotonic()
+        prompt = self._text_cost(ticket) + ticket.pictures * self._picture
         ticket.cost = math.ceil((prompt + (ticket.cap or self._output)) * MARGIN)
         by_refusal = max(0, self._opens - now) + self._gap * ahead
         return max(by_refusal, self._tokens.delay(ticket.cost, ahead, now), self._requests.delay(1, ahead, now))

@@ -1,65 +1,239 @@
-"""The table of providers. A provider is a row here until it truly needs code."""
+"""The table of providers. A provider is one row, and each of its habits is a field of that row."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from microcrew.models import changes
+from microcrew.models.changes import Change
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Provider:
-    """How to reach a service, and what it accepts."""
+    """How to reach a service, and what it accepts. The defaults suit a hosted chat-completions service."""
 
-    name: str
+    name: str  # the prefix in `llm="name:model"`
     url: str = ""
-    key_variables: tuple[str, ...] = ()
-    default_model: str = ""
-    url_variable: str = ""
     path: str = "/chat/completions"
-    wire: str = "chat"  # the module in `wires` that speaks its format
-    sdk: str = ""  # the client class, in the package of the provider's name, that carries requests; else aiohttp does
-    any_schema: bool = False  # enforces an output schema whose root is not an object
-    at_home: bool = False  # runs on the user's own machine as a rule: slow, and in need of no key
+    key_variables: tuple[str, ...] = ()
+    url_variables: tuple[str, ...] = ()
+    read_url: Callable[[str], str] = str  # turns what people give as the address into the base URL
+    url_example: str = "http://localhost:8000/v1"
+    default_model: str = ""
+    looks: str = ""  # a pattern for the names of its models, to suggest a prefix that was left out
+    seller: str = ""  # its id in genai-prices; without one, the address is looked up
+    otel_name: str = ""  # its name in OpenTelemetry's conventions, if that is another
+
+    format: str = "openai_chat"  # a module in `formats`
+    other_models: dict[str, dict[str, Any]] = field(default_factory=dict)  # by a name's pattern, the fields that differ
+    sdk: str = ""  # the client class that carries requests, as module.Class; without one, aiohttp does
+    needs: str = ""  # a package that the extra of the provider's name brings
+    key_header: str = ""  # takes the key too, beside Authorization
+    self_hosted: bool = False  # runs on the user's own machine as a rule: slow, and in need of no key
+    free: bool = False  # costs nothing at an address on this machine
+    embedded: bool = False  # is started by `models.local`, which also guides it
+
+    habits: tuple[Change, ...] = ()  # changes that every request needs
+    temperature: float | None = None  # unless the user sets one
+    max_tokens: int | None = None  # likewise
+    nested_effort: bool = False  # takes reasoning={"effort": ...} in the chat format
+    strict_schemas: bool = False  # enforces a schema only if that is closed, and marked strict
+    any_schema: bool = False  # enforces a schema whose root is not an object
+    streams_schemas: bool = True
+    keeps_tools: bool = False  # on a final turn, for the sake of its cache
+    placeholder_signature: Any = None  # for a call that another model made, if it insists on one
+    think_tag: str = ""  # around reasoning that it leaves in the text, beside the usual ones
+    reads_pdfs: bool = False
+    sees: bool = True  # False if none of its models takes pictures
+
+    when_missing: str = ""  # advice for a model that it does not have
+    when_down: str = ""
 
     @property
     def timeout(self) -> float:
-        return 1800.0 if self.at_home else 300.0  # at home, requests are served one at a time and the rest queue
+        return 1800.0 if self.self_hosted else 300.0  # there, requests are served one at a time and the rest queue
 
-
-# fmt: off
-GROQ = Provider("groq", "https://api.groq.com", ("GROQ_API_KEY",), "openai/gpt-oss-120b",
-                "GROQ_BASE_URL", "/openai/v1/chat/completions", sdk="AsyncGroq")
-CEREBRAS = Provider("cerebras", "https://api.cerebras.ai", ("CEREBRAS_API_KEY",), "gpt-oss-120b",
-                    "CEREBRAS_BASE_URL", "/v1/chat/completions")
-GEMINI = Provider("gemini", "https://generativelanguage.googleapis.com/v1beta/openai",
-                  ("GEMINI_API_KEY", "GOOGLE_API_KEY"), "gemini-3.8-flash", "GEMINI_BASE_URL")
-OPENAI = Provider("openai", "https://api.openai.com/v1", ("OPENAI_API_KEY",), "gpt-6.2-sol",
-                  "OPENAI_BASE_URL", "/responses", "responses", "AsyncOpenAI")
-ANTHROPIC = Provider("anthropic", "https://api.anthropic.com", ("ANTHROPIC_API_KEY",), "claude-sonnet-5-6",
-                     "ANTHROPIC_BASE_URL", "/v1/messages", "messages", "AsyncAnthropic")
-OLLAMA = Provider("ollama", "http://127.0.0.1:11434", ("OLLAMA_API_KEY",), "",
-                  "OLLAMA_HOST", "/api/chat", "ollama", any_schema=True, at_home=True)
-# fmt: on
-LOCAL = Provider("local", any_schema=True, at_home=True)
-COMPATIBLE = Provider("server")  # any chat-completions server, by `base_url`
-PROVIDERS = {provider.name: provider for provider in (GROQ, CEREBRAS, GEMINI, OPENAI, ANTHROPIC, OLLAMA, LOCAL)}
-
-_LOOKS = {"local": r"\.gguf$", "ollama": ":", "openai": r"^(gpt-\d|o\d)", "anthropic": "^claude", "gemini": "^gemini"}
-
-
-def meant(name: str) -> str:
-    """What a name with no known prefix probably stands for, if that is not one of Groq's models."""
-    prefix, _, rest = name.replace("/", ":", ":" not in name.partition("/")[0]).partition(":")
-    if prefix.lower() in PROVIDERS and not name.startswith("openai/gpt-oss"):
-        return f"{prefix.lower()}:{rest}".removesuffix(":")
-    return next((f"{provider}:{name}" for provider, look in _LOOKS.items() if re.search(look, name)), "")
+    def for_model(self, model: str) -> Provider:
+        for pattern, fields in self.other_models.items():
+            if re.search(pattern, model):
+                return replace(self, **fields)
+        return self
 
 
 def ollama_url(host: str) -> str:
     """An address in any form that Ollama itself takes for OLLAMA_HOST."""
     if "://" not in host:
         host, slash, path = host.partition("/")
-        host = f"[{host}]" if host.count(":") > 1 and "[" not in host else host
+        if host.count(":") > 1 and "[" not in host:
+            host = f"[{host}]"
         port = "" if re.search(r":\d+$", host) else ":11434"
-        host = ("https://ollama.com" if host == "ollama.com" else f"http://{host}{port}") + slash + path
+        origin = "https://ollama.com" if host == "ollama.com" else f"http://{host}{port}"
+        host = origin + slash + path
     return re.sub(r"://(0\.0\.0\.0|\[::\])?(?=[:/]|$)", "://127.0.0.1", host).rstrip("/").removesuffix("/v1")
+
+
+def _azure_url(endpoint: str) -> str:
+    """The portal shows a resource's address alone, or with a deployment's path and an api-version."""
+    if re.search(r"/v1/?(\?|$)", endpoint):
+        return endpoint
+    return re.sub(r"/openai(/.*)?$", "", endpoint).rstrip("/") + "/openai/v1"
+
+
+def _bedrock_url(region: str) -> str:
+    if re.fullmatch(r"[a-z]+(-[a-z]+)+-\d+", region):
+        return f"https://bedrock-runtime.{region}.amazonaws.com/openai/v1"
+    return region
+
+
+DEFAULT = Provider(  # takes a name with no prefix
+    "groq",
+    "https://api.groq.com",
+    "/openai/v1/chat/completions",
+    key_variables=("GROQ_API_KEY",),
+    url_variables=("GROQ_BASE_URL",),
+    default_model="openai/gpt-oss-120b",
+    seller="groq",
+    sdk="groq.AsyncGroq",
+    habits=(changes.NO_STREAM_OPTIONS, changes.NO_EMPTY_REQUIRED, changes.NO_ECHO, changes.COMPLETION_TOKENS),
+    strict_schemas=True,
+    streams_schemas=False,
+)
+_ROWS = (
+    DEFAULT,
+    Provider(
+        "local",
+        looks=r"\.gguf$",
+        needs="xllamacpp",
+        self_hosted=True,
+        free=True,
+        embedded=True,
+        habits=(changes.NO_EFFORT,),
+        temperature=0,
+        any_schema=True,
+        sees=False,
+    ),
+    Provider(
+        "ollama",
+        "http://127.0.0.1:11434",
+        "/api/chat",
+        key_variables=("OLLAMA_API_KEY",),
+        url_variables=("OLLAMA_HOST",),
+        read_url=ollama_url,
+        looks=":",
+        format="ollama",
+        other_models={"[:-]cloud$": {"free": False}},
+        self_hosted=True,
+        free=True,
+        any_schema=True,
+        when_missing="Fetch it with `ollama pull {model}`, or choose another with llm= or MICROCREW_LLM.",
+        when_down="Check that `ollama serve` is running, and OLLAMA_HOST.",
+    ),
+    Provider(
+        "cerebras",
+        "https://api.cerebras.ai",
+        "/v1/chat/completions",
+        key_variables=("CEREBRAS_API_KEY",),
+        url_variables=("CEREBRAS_BASE_URL",),
+        default_model="gpt-oss-120b",
+        seller="cerebras",
+        habits=(changes.NO_ECHO,),
+        strict_schemas=True,
+    ),
+    Provider(
+        "gemini",
+        "https://generativelanguage.googleapis.com/v1beta/openai",
+        key_variables=("GEMINI_API_KEY", "GOOGLE_API_KEY"),
+        url_variables=("GEMINI_BASE_URL",),
+        default_model="gemini-3.8-flash",
+        looks="^gemini",
+        seller="google",
+        otel_name="gcp.gemini",
+        placeholder_signature={"google": {"thought_signature": "skip_thought_signature_validator"}},
+    ),
+    Provider(
+        "openai",
+        "https://api.openai.com/v1",
+        "/responses",
+        key_variables=("OPENAI_API_KEY",),
+        url_variables=("OPENAI_BASE_URL",),
+        default_model="gpt-6.2-sol",
+        looks=r"^(gpt-\d|o\d)",
+        seller="openai",
+        format="openai_responses",
+        sdk="openai.AsyncOpenAI",
+        needs="openai",
+        strict_schemas=True,
+        reads_pdfs=True,
+    ),
+    Provider(
+        "anthropic",
+        "https://api.anthropic.com",
+        "/v1/messages",
+        key_variables=("ANTHROPIC_API_KEY",),
+        url_variables=("ANTHROPIC_BASE_URL",),
+        default_model="claude-sonnet-5-6",
+        looks="^claude",
+        seller="anthropic",
+        format="anthropic",
+        sdk="anthropic.AsyncAnthropic",
+        needs="anthropic",
+        key_header="X-Api-Key",
+        habits=(changes.NO_TEMPERATURE, changes.CALLS_AS_TEXT),
+        max_tokens=16_000,
+        keeps_tools=True,
+        reads_pdfs=True,
+    ),
+    Provider(
+        "azure",
+        path="/responses",
+        key_variables=("AZURE_OPENAI_API_KEY",),
+        url_variables=("AZURE_OPENAI_ENDPOINT",),
+        read_url=_azure_url,
+        url_example="https://NAME.openai.azure.com",
+        seller="azure",
+        otel_name="azure.ai.openai",
+        format="openai_responses",
+        strict_schemas=True,
+        reads_pdfs=True,
+        when_missing="On Azure, the name after the colon is that of your deployment. Check it, and the endpoint.",
+    ),
+    Provider(
+        "bedrock",
+        key_variables=("AWS_BEARER_TOKEN_BEDROCK",),
+        url_variables=("AWS_REGION", "AWS_DEFAULT_REGION"),
+        read_url=_bedrock_url,
+        url_example="us-east-1",
+        seller="aws",
+        otel_name="aws.bedrock",
+        other_models={r"openai\.gpt-\d": {"format": "openai_responses", "path": "/responses", "reads_pdfs": True}},
+        habits=(changes.COMPLETION_TOKENS,),
+        think_tag="reasoning",
+    ),
+    Provider(
+        "openrouter",
+        "https://openrouter.ai/api/v1",
+        key_variables=("OPENROUTER_API_KEY",),
+        url_variables=("OPENROUTER_BASE_URL",),
+        seller="openrouter",
+        nested_effort=True,
+        strict_schemas=True,
+        reads_pdfs=True,
+    ),
+)
+PROVIDERS = {provider.name: provider for provider in _ROWS}
+LOCAL = PROVIDERS["local"]
+COMPATIBLE = Provider("server")  # any chat-completions server, by `base_url`
+
+
+def meant(name: str) -> str:
+    """What a name with no known prefix probably stands for, if that is not one of the default provider's models."""
+    prefix, rest = [*re.split("[:/]", name, maxsplit=1), ""][:2]
+    if prefix.lower() in PROVIDERS and not name.startswith(("openai/gpt-oss", "groq/")):
+        return f"{prefix.lower()}:{rest}".removesuffix(":")
+    for provider in PROVIDERS.values():
+        if provider.looks and re.search(provider.looks, name):
+            return f"{provider.name}:{name}"
+    return ""

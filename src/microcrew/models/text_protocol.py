@@ -6,9 +6,9 @@ import json
 import re
 from collections.abc import Awaitable, Iterable
 from dataclasses import replace
-from itertools import groupby
 from typing import Any, Protocol
 
+from microcrew.models.conversation import alternating
 from microcrew.records.messages import Message, ModelRequest, Reply
 
 _TAG_RULES = """To call a tool, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>
@@ -31,12 +31,6 @@ def as_text_protocol(call: ModelRequest) -> ModelRequest:
     return replace(call, messages=alternating(_tagged(call)), tools=())
 
 
-def alternating(turns: Iterable[Message]) -> tuple[Message, ...]:
-    """Neighbours of one role as one message, since many chat templates insist that the roles alternate."""
-    runs = groupby(turns, lambda turn: turn.role)
-    return tuple(Message(role, "\n\n".join(turn.content for turn in same)) for role, same in runs)
-
-
 def _tagged(call: ModelRequest) -> Iterable[Message]:
     yield from (message for message in call.messages if message.role == "system")
     if call.tools:
@@ -45,11 +39,11 @@ def _tagged(call: ModelRequest) -> Iterable[Message]:
     for message in call.messages:
         if message.role == "tool":
             text = re.sub(r"<(?=\s*/?\s*tool_(?:response|call))", "&lt;", message.content, flags=re.IGNORECASE)
-            yield Message("user", f"<tool_response>\n{text}\n</tool_response>")
+            yield Message("user", f"<tool_response>\n{text}\n</tool_response>", attachments=message.attachments)
         elif message.role != "system":
             calls = (_json({"name": c.name, "arguments": c.arguments}) for c in message.tool_calls)
             lines = [message.content, *(f"<tool_call>{text}</tool_call>" for text in calls)]
-            yield Message(message.role, "\n".join(filter(None, lines)))
+            yield Message(message.role, "\n".join(filter(None, lines)), attachments=message.attachments)
 
 
 def _json(value: Any) -> str:

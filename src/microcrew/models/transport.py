@@ -5,40 +5,181 @@ from __future__ import annotations
 import asyncio
 import functools
 import importlib
+import ipaddress
 import json
 import os
 import ssl
-import zlib
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
+from microcrew.models.address import Address
 from microcrew.models.failures import Failure
-from microcrew.models.providers import LOCAL
+from microcrew.models.providers import Provider
 from microcrew.records.errors import ConfigError, describe
-
-if TYPE_CHECKING:
-    from microcrew.models.route import Route
 
 MAX_REPLY = 32 * 2**20  # bytes, after decompression
 CONNECT = 20.0  # seconds
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
-VARIABLES = (*_PROXIES, *map(str.upper, _PROXIES), "SSL_CERT_FILE", "SSL_CERT_DIR")  # a client is kept for each value
-
-Response = tuple[int, Mapping[str, str], AsyncIterator[bytes]]
-_clients: dict[asyncio.AbstractEventLoop, tuple[dict[Any, Any], AsyncGenerator[None, None]]] = {}
+VARIABLES = (*_PROXIES, *map(str.upper, _PROXIES), "SSL_CERT_FILE", "SSL_CERT_DIR")
+_TRUSTS_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # plain HTTP is spared the loading of certificates
 
 
-async def client_for(route: Route) -> Any:
-    """The running loop's client for a route. It is closed when that loop shuts down."""
+@dataclass
+class Response:
+    """A response whose body has not been read."""
+
+    status: int
+    headers: Mapping[str, str]
+    chunks: AsyncIterator[bytes]
+
+    @property
+    def is_stream(self) -> bool:
+        kind = self.headers.get("content-type", "")
+        return self.status == 200 and ("event-stream" in kind or "ndjson" in kind)
+
+    async def text(self) -> str:
+        body = bytearray()
+        async for chunk in self.chunks:
+            body += chunk
+            self._check(len(body))
+        return body.decode("utf-8-sig", "replace")
+
+    async def pieces(self) -> AsyncIterator[Any]:
+        """Each JSON value of a stream, be it of server-sent events or of lines."""
+        async for line in self._lines():
+            data = line.removeprefix(b"data:").strip()
+            if data == b"[DONE]":
+                yield {"done": True}
+            elif data.startswith((b"{", b"[")):
+                yield json.loads(data.decode(errors="replace"), strict=False)
+
+    async def _lines(self) -> AsyncIterator[bytearray]:
+        # The SDKs' client has no limit on a line, and also ends one at U+2028, which JSON may hold.
+        held, size = bytearray(), 0
+        async for chunk in self.chunks:
+            size += len(chunk)
+            self._check(size)
+            held += chunk
+            if b"\n" in chunk:
+                *lines, held = held.split(b"\n")
+                for line in lines:
+                    yield line
+        yield held
+
+    def _check(self, size: int) -> None:
+        if size > MAX_REPLY:
+            limit = f"{MAX_REPLY // 2**20} MiB, the limit for a reply"
+            raise Failure("fatal", f"answered {self.status} with more than {limit}")
+
+
+class Unreachable(Exception):
+    """The connection failed. Its cause may hold a key, so only `as_failure` is fit to be shown."""
+
+    def as_failure(self, url: str, scrub: Callable[[str], str]) -> Failure:
+        error: BaseException = self
+        while error.__cause__ and not isinstance(error, OSError):
+            error = error.__cause__
+        message = f"lost its connection to {url} ({scrub(describe(error))[:300]})"
+        if isinstance(error, ssl.CertificateError):
+            return Failure("fatal", f"{message}. If you trust that server, set SSL_CERT_FILE to its authority's file")
+        return Failure("transient", message)
+
+
+class PlainClient:
+    """Posts with aiohttp. Neither kind of client follows a redirect, so a key goes to one address only."""
+
+    def __init__(self, provider: Provider, url: str, tls: ssl.SSLContext, proxy: str | None) -> None:
+        import aiohttp
+
+        self._errors = (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError)
+        self._session = aiohttp.ClientSession(
+            # llama.cpp closes the connection after a streamed reply, without saying so.
+            connector=aiohttp.TCPConnector(limit=0, ssl=tls, force_close=provider.embedded),
+            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            proxy=proxy,
+        )
+        self.close = self._session.close
+
+    @asynccontextmanager
+    async def post(self, endpoint: str, headers: dict[str, str], body: bytes) -> AsyncIterator[Response]:
+        try:
+            async with self._session.post(endpoint, data=body, headers=headers, allow_redirects=False) as response:
+                yield Response(response.status, response.headers, response.content.iter_any())
+        except self._errors as error:
+            raise Unreachable from error
+
+
+class SdkClient:
+    """Posts through a provider's own SDK, with its retries off."""
+
+    def __init__(self, provider: Provider, url: str, tls: ssl.SSLContext, proxy: str | None) -> None:
+        import aiohttp
+
+        module, _, client_class = provider.sdk.partition(".")
+        sdk = importlib.import_module(module)
+        limits = type(sdk.DEFAULT_CONNECTION_LIMITS)
+        self._httpx = importlib.import_module(limits.__module__)  # httpx or its fork, whichever this SDK uses
+        self._errors = (sdk.APIError, self._httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError)
+        http = sdk.DefaultAioHttpClient(
+            limits=limits(max_connections=100_000),  # to two of the SDKs, None means 100
+            verify=tls,
+            proxy=proxy,
+            trust_env=False,
+            follow_redirects=False,
+            event_hooks={"response": [_pass_as_success]},
+        )
+        # Given no key, an SDK would take the one in the environment. The real one is in each request's headers.
+        self._no_key = dict.fromkeys(filter(None, ("Authorization", provider.key_header)), sdk.Omit())
+        self._client = getattr(sdk, client_class)(
+            base_url=url, api_key="none", http_client=http, timeout=sdk.Timeout(None, connect=CONNECT), max_retries=0
+        )
+        self.close = self._client.close
+
+    @asynccontextmanager
+    async def post(self, endpoint: str, headers: dict[str, str], body: bytes) -> AsyncIterator[Response]:
+        options = {"headers": self._no_key | headers}
+        try:
+            response = await self._client.post(
+                endpoint, cast_to=self._httpx.Response, content=body, stream=True, options=options
+            )
+            try:
+                yield Response(response.extensions["status"], dict(response.headers.items()), response.aiter_bytes())
+            finally:
+                await response.aclose()
+        except self._errors as error:
+            raise Unreachable from error
+
+
+async def _pass_as_success(response: Any) -> None:
+    """An SDK reads an error's body whole, whatever its size. This way it hands over every response unread."""
+    response.extensions["status"], response.status_code = response.status_code, 200
+
+
+Client = PlainClient | SdkClient
+_clients: dict[asyncio.AbstractEventLoop, tuple[dict[Any, Client], AsyncGenerator[None, None]]] = {}
+
+
+def network_settings() -> tuple[str | None, ...]:
+    """A client is kept for each value of these."""
+    return tuple(map(os.environ.get, VARIABLES))
+
+
+async def client_for(provider: Provider, address: Address, network: tuple[str | None, ...]) -> Client:
+    """The running loop's client for an address. It is closed when that loop shuts down."""
     loop = asyncio.get_running_loop()
     if loop not in _clients:
         _clients[loop] = ({}, _close_at_shutdown(loop))
         await anext(_clients[loop][1])
-    clients, key = _clients[loop][0], (route.provider.name, route.url, route.key, route.network)
+    clients, key = _clients[loop][0], (provider.name, address.url, network)
     if key not in clients:
-        clients[key] = _new_client(route)
+        proxy = None if provider.self_hosted and address.on_this_machine else proxy_for(address.url)
+        secure = address.url.startswith("https") or (proxy or "").startswith("https")
+        kind = SdkClient if provider.sdk else PlainClient
+        clients[key] = kind(provider, address.url, trusted() if secure else _TRUSTS_NOBODY, proxy)
     return clients[key]
 
 
@@ -49,40 +190,6 @@ async def _close_at_shutdown(loop: asyncio.AbstractEventLoop) -> AsyncGenerator[
     finally:
         for client in _clients.pop(loop)[0].values():
             await client.close()
-
-
-def _new_client(route: Route) -> Any:
-    proxy = _proxy(route)
-    secure = route.url.startswith("https") or (proxy or "").startswith("https")
-    tls = trusted() if secure else _TRUSTS_NOBODY
-    if not route.provider.sdk:
-        import aiohttp
-
-        return aiohttp.ClientSession(
-            # llama.cpp closes the connection after a streamed reply, without saying so.
-            connector=aiohttp.TCPConnector(limit=0, ssl=tls, force_close=route.provider is LOCAL),
-            timeout=aiohttp.ClientTimeout(sock_connect=CONNECT),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,
-            proxy=proxy,
-        )
-    sdk = importlib.import_module(route.provider.name)
-    limits = type(sdk.DEFAULT_CONNECTION_LIMITS)(max_connections=100_000)  # to two of the SDKs, None means 100
-    hooks = {"response": [_pass_as_success]}
-    http = sdk.DefaultAioHttpClient(
-        limits=limits, verify=tls, proxy=proxy, trust_env=False, follow_redirects=False, event_hooks=hooks
-    )
-    # Given no key at all, an SDK would send the one in the environment.
-    settings = {"api_key": route.key or "none", "timeout": sdk.Timeout(None, connect=CONNECT), "max_retries": 0}
-    return getattr(sdk, route.provider.sdk)(base_url=route.url, http_client=http, **settings)
-
-
-async def _pass_as_success(response: Any) -> None:
-    """An SDK reads an error's body whole, whatever its size. This way it hands over every response unread."""
-    response.extensions["status"], response.status_code = response.status_code, 200
-
-
-_TRUSTS_NOBODY = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # plain HTTP is spared the loading of certificates
 
 
 def trusted() -> ssl.SSLContext:
@@ -100,85 +207,18 @@ def _tls(file: str | None, folder: str | None) -> ssl.SSLContext:
         raise ConfigError(f"Can't read certificates from {file or folder}: {error}. Check SSL_CERT_FILE.") from error
 
 
-def _proxy(route: Route) -> str | None:
+def proxy_for(url: str) -> str | None:
+    """The proxy that the environment names for an address."""
     from urllib.request import getproxies, proxy_bypass
 
-    url, proxies = urlsplit(route.url), getproxies()
-    proxy = proxies.get(url.scheme) or proxies.get("all")
-    here = route.provider.at_home and url.hostname in ("127.0.0.1", "::1", "localhost")
-    if not proxy or here or proxy_bypass(url.netloc):
+    parts, proxies = urlsplit(url), getproxies()
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(parts.netloc):
         return None
+    for exempt in proxies.get("no", "").split(","):  # urllib, aiohttp and httpx know no ranges, as curl does
+        with suppress(ValueError):
+            if ipaddress.ip_address(parts.hostname or "") in ipaddress.ip_network(exempt.strip(), strict=False):
+                return None
     if proxy.startswith("socks"):
-        raise ConfigError(f"{route.name} can't use a SOCKS proxy. Set HTTPS_PROXY to an HTTP one, or set NO_PROXY.")
+        raise ConfigError(f"Can't reach {url} by a SOCKS proxy. Set HTTPS_PROXY to an HTTP one, or set NO_PROXY.")
     return proxy if "://" in proxy else f"http://{proxy}"
-
-
-def post(client: Any, route: Route, body: bytes) -> AbstractAsyncContextManager[Response]:
-    """The status, the headers and the unread body. A redirect is not followed, so a key goes to one address only."""
-    return (_post_by_sdk if route.provider.sdk else _post_by_aiohttp)(client, route, body)
-
-
-@asynccontextmanager
-async def _post_by_aiohttp(session: Any, route: Route, body: bytes) -> AsyncIterator[Response]:
-    import aiohttp
-
-    try:
-        async with session.post(route.endpoint, data=body, headers=route.headers, allow_redirects=False) as response:
-            yield response.status, response.headers, response.content.iter_any()
-    except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, ConnectionError) as error:
-        raise _unreachable(route, error) from None
-
-
-@asynccontextmanager
-async def _post_by_sdk(client: Any, route: Route, body: bytes) -> AsyncIterator[Response]:
-    import aiohttp
-
-    sdk = importlib.import_module(route.provider.name)
-    httpx = importlib.import_module("httpx" if route.provider.name == "groq" else "httpx2")
-    try:
-        options = {"headers": route.headers}
-        response = await client.post(route.endpoint, cast_to=httpx.Response, content=body, stream=True, options=options)
-        try:
-            yield response.extensions["status"], dict(response.headers.items()), response.aiter_raw()
-        finally:
-            await response.aclose()
-    except (sdk.APIError, httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
-        raise _unreachable(route, error) from None
-
-
-def _unreachable(route: Route, error: BaseException) -> Failure:
-    while error.__cause__ and not isinstance(error, OSError):
-        error = error.__cause__
-    message = f"lost its connection to {route.url} ({route.scrub(describe(error))[:300]})"
-    if isinstance(error, ssl.CertificateError):
-        return Failure("fatal", f"{message}. If you trust that server, set SSL_CERT_FILE to its authority's file")
-    return Failure("transient", message)
-
-
-async def read(response: Response, on_piece: Callable[[Any], None]) -> str | None:
-    """A reply's text. If the reply is a stream, each of its JSON pieces goes to `on_piece` instead."""
-    status, headers, chunks = response
-    kind = headers.get("content-type", "")
-    streamed = status == 200 and ("event-stream" in kind or "ndjson" in kind)
-    # Unpacked here, since a client would unpack all of a chunk before its size could be checked.
-    packed = zlib.decompressobj(zlib.MAX_WBITS | 32) if headers.get("content-encoding") in ("gzip", "deflate") else None
-    held, size = bytearray(), 0
-    async for chunk in chunks:
-        chunk = packed.decompress(chunk, MAX_REPLY - size + 1) if packed else chunk
-        if (size := size + len(chunk)) > MAX_REPLY:
-            raise Failure("fatal", f"answered {status} with more than {MAX_REPLY // 2**20} MiB, the limit for a reply")
-        held += chunk
-        if streamed and b"\n" in chunk:
-            *lines, held = held.split(b"\n")
-            for line in lines:
-                _feed(line, on_piece)
-    if not streamed:
-        return held.decode("utf-8-sig", "replace")
-    _feed(held, on_piece)
-    return None
-
-
-def _feed(line: bytearray, on_piece: Callable[[Any], None]) -> None:
-    data = line.removeprefix(b"data:").strip()
-    if data.startswith((b"{", b"[")):
-        on_piece({"done": True} if data == b"[DONE]" else json.loads(data.decode(errors="replace"), strict=False))

@@ -28,6 +28,7 @@ class ToolCall:
     id: str = ""
     problem: str = ""  # why the arguments could not be read; they are then empty
     opaque: Any = None  # what the service wants back with this call
+    written: str = ""  # the arguments as they came, if they could not be read
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class ModelRequest:
     schema: dict[str, Any] | None = None  # for the answer; never set together with tools
     known: int = 0  # how many of the messages the node's earlier requests held
     task: Task | None = None
-    typed: bool = False  # the answer must be a value of some type, even on a turn that has no `schema`
+    answer_schema: dict[str, Any] | None = None  # on every turn, even one with tools; in no key, and never sent
 
 
 @dataclass(frozen=True)

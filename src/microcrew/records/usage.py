@@ -42,10 +42,11 @@ class Usage:
         """Whether the tokens or the cost leave out some request, so that the truth is higher."""
         if self.uncounted and self.total_tokens is not None:
             return True
-        rates = {(charge.seller, charge.model) for charge in self.charges}
-        if len(rates) < 2 and sum(charge.requests for charge in self.charges) in (0, self.requests):
+        all_charged = sum(charge.requests for charge in self.charges) >= self.requests
+        if all_charged and len({(charge.seller, charge.model) for charge in self.charges}) < 2:
             return False  # all have a price or none has, and there is no need to look it up
-        return 0 < sum(charge.requests for charge in self.charges if charge.cost is not None) < self.requests
+        priced = [charge.cost is not None for charge in self.charges]
+        return any(priced) and not (all(priced) and all_charged)
 
     def as_dict(self) -> dict[str, Any]:
         """The figures as plain JSON values, for other programs."""

@@ -14,18 +14,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType, UnionType
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 from pydantic import TypeAdapter, ValidationError
 
 from microcrew import toolkits
-from microcrew.models.llm import LLM
+from microcrew.models.llm import LLM, FromEnvironment
 from microcrew.records.errors import ConfigError, MicrocrewError, describe
 from microcrew.spec.shape import SECRETS, LLMSpec, SpecError, mistake, unknown
 from microcrew.tools.schema import annotation
-
-if TYPE_CHECKING:
-    from microcrew.models.route import Route
 
 # By module name, since each is heavy, and `meta` itself builds on this package.
 BUILT_IN = dict.fromkeys(toolkits.__all__, "microcrew.toolkits")
@@ -63,7 +60,7 @@ class Names:
         variable = settings.pop("api_key_env", None)
         if settings["model"].startswith("local:") and os.path.exists(file := folder / settings["model"][6:]):
             settings["model"] = f"local:{file}"
-        return _KeyedLLM(variable, **settings) if variable else LLM(**settings)
+        return LLM(api_key=FromEnvironment(variable), **settings) if variable else LLM(**settings)
 
     def tools(self, entry: str | dict[str, Any]) -> list[Any]:
         """The tools of one entry: a name, or names with their settings."""
@@ -143,18 +140,6 @@ def _secret(variable: str) -> str:
         shown = variable if re.fullmatch(r"[A-Z][A-Z0-9_]*", variable) else "that it names"  # it may be the key itself
         raise ConfigError(f"The crew's file takes a secret from the environment, and the variable {shown} is not set.")
     return os.environ[variable]
-
-
-class _KeyedLLM(LLM):
-    """Reads its key at each run, so that a crew can be loaded and plotted without one."""
-
-    def __init__(self, variable: str, **settings: Any) -> None:
-        super().__init__(**settings)
-        self._variable = variable
-
-    def _route(self) -> Route:
-        self._api_key = _secret(self._variable)
-        return super()._route()
 
 
 def find_code(name: str, folder: Path) -> Any:

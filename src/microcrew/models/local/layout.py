@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from microcrew.models.conversation import alternating
 from microcrew.models.local.lesson import LEFT, LESSON
-from microcrew.models.text_protocol import alternating, as_text_protocol
+from microcrew.models.text_protocol import as_text_protocol
 from microcrew.records.messages import Message, ModelRequest, Task, ToolSpec
 
 _THINK_FIRST = (
