@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from microcrew.cli.commands import plot, report, runs, serve, worker
+from microcrew.cli.importing import import_
 from microcrew.cli.running import meta, run
 
 
@@ -23,7 +24,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     switch: dict[str, Any] = {"action": "store_true"}
 
     def command(fn: Callable[[argparse.Namespace], int | None], about: str, *shared: str) -> Callable[..., Any]:
-        own = commands.add_parser(fn.__name__, help=about, description=about)
+        own = commands.add_parser(fn.__name__.rstrip("_"), help=about, description=about)
         own.set_defaults(command=fn)
         for name in shared:
             own.add_argument(name, **common[name])
@@ -81,6 +82,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--packages", **switch, help="let written tools install packages and run outside the sandbox, with approval")
     add("--no-ask", **switch, help="let it ask no questions but for approvals")
     add("--save", metavar="FILE", help="save the plan as YAML, if it met the goal")
+
+    add = command(import_, "Write a CrewAI project as a crew's YAML file.")
+    add("source", help="a folder with agents.yaml and tasks.yaml, or module:name of a crewai.Crew")
+    add("--assign", **pairs, metavar="TASK=AGENT", help="give a task its agent, where the files don't")
+    add("-o", "--output", type=Path, metavar="FILE", help="default: stdout")
 
     if argv and argv[0] in commands.choices:  # alone, a command's parser takes a message after its flags too
         return commands.choices[argv[0]].parse_intermixed_args(argv[1:])

@@ -112,6 +112,11 @@ def tool(
     """Make a tool of a function or method: its annotations give the schema, and its docstring the description."""
     if fn is None:
         return lambda fn: tool(fn, name=name, approve=approve, timeout=timeout)
+    if is_foreign(fn):
+        from microcrew.tools.foreign import ForeignTool
+
+        foreign = ForeignTool(fn)
+        fn = Tool(foreign.name, foreign.description, foreign.parameters, foreign)
     if not callable(fn):
         raise ToolError(f"@tool takes a function, not {fn!r}. To name the tool, write @tool(name=...).")
     made = copy.copy(fn) if isinstance(fn, Tool) else _of_function(fn, name)
@@ -121,6 +126,11 @@ def tool(
     made.approve = approve or _asks(fn)
     made.timeout = timeout
     return made
+
+
+def is_foreign(item: Any) -> bool:
+    """Whether it is a tool of LangChain or CrewAI, or the class of one."""
+    return hasattr(item, "args_schema") or "args_schema" in getattr(item, "__pydantic_fields__", ())
 
 
 def _of_function(fn: Callable[..., Any], name: str | None) -> Tool:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from microcrew.records.errors import ToolError
-from microcrew.tools.tool import Tool, tool
+from microcrew.tools.tool import Tool, is_foreign, tool
 
 
 def listed(tools: Any) -> list[Any]:
@@ -23,6 +23,8 @@ def _adopt(item: Any) -> Any:
         return item
     if hasattr(type(item), "toolset") and hasattr(item, "as_tool"):  # a node
         return item.as_tool()
+    if is_foreign(item):
+        return tool(item)
     if hasattr(type(item), "tools") or "tools" in getattr(item, "__dict__", ()):
         if isinstance(item, type):
             raise ToolError(f"{item.__name__} is a toolkit's class. Give an instance: {item.__name__}(...).")
