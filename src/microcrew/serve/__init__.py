@@ -23,6 +23,7 @@ def create_app(crew: Crew, *, token: str | None = None, identify: Identify | Non
     belong to that caller, whose id is each run's input `user`.
     """
     require("fastapi", "serve")
+    require("fastapi_offline", "serve")
     require("sse_starlette", "serve")
     if not (identify is None or callable(identify)):
         raise ConfigError("identify= takes a function of the request that returns the caller's id, or None.")

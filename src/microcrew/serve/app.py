@@ -8,6 +8,7 @@ from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.security import HTTPBearer
+from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from microcrew.crew import Crew
@@ -15,6 +16,7 @@ from microcrew.records.codec import problems
 from microcrew.records.errors import GraphError, MicrocrewError, StoreError
 from microcrew.serve.chat import chat_routes
 from microcrew.serve.guard import Guard, Identify, refusal
+from microcrew.serve.page import page_routes
 from microcrew.serve.replicas import Watch
 from microcrew.serve.routes import conversation_routes, run_routes
 from microcrew.serve.service import Service, log
@@ -30,7 +32,8 @@ def make_app(crew: Crew, token: str, identify: Identify | None) -> FastAPI:
         await service.stop()
         await asyncio.to_thread(service.close)
 
-    app = FastAPI(title=crew.name, summary="A crew served by microcrew.", redoc_url=None, lifespan=lifespan)
+    summary = "A crew served by microcrew."
+    app = FastAPIOffline(title=crew.name, summary=summary, redoc_url=None, static_url="/docs/files", lifespan=lifespan)
     app.state.service, app.state.is_guarded = service, bool(token or identify)
     app.add_middleware(Guard, token, identify, watch.start)
     if token:  # a browser never adds a bearer token by itself, so a page that has it may come from anywhere
@@ -38,7 +41,7 @@ def make_app(crew: Crew, token: str, identify: Identify | None) -> FastAPI:
     for kind in (HTTPException, RequestValidationError, MicrocrewError):
         app.add_exception_handler(kind, _explain)
     authorize_button = [Depends(HTTPBearer(auto_error=False))] if app.state.is_guarded else []
-    for routes in (conversation_routes, run_routes, chat_routes):
+    for routes in (conversation_routes, run_routes, chat_routes, page_routes):
         app.include_router(routes(service), dependencies=authorize_button)
 
     @app.get("/health")

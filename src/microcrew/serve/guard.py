@@ -29,7 +29,7 @@ MAX_BODY = 2**20  # bytes
 MAX_UPLOAD = 32 * 2**20  # bytes, on the routes that take attachments
 MAX_HOPS = 5
 MAX_ID = 255  # characters, of a user's id or an Idempotency-Key
-OPEN = ("/health", "/docs", "/openapi.json")
+OPEN = ("/", "/health", "/docs", "/openapi.json")
 UPLOADS = ("/runs", "/v1/chat/completions")
 
 Identify = Callable[[Request], Any]
@@ -67,7 +67,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._on_request()
         path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
-        if scope["type"] != "http" or path in OPEN:
+        if scope["type"] != "http" or path in OPEN or path.startswith("/docs/files/"):
             return await self.app(scope, receive, send)
         request = Request(scope)
         limit = MAX_UPLOAD if path in UPLOADS else MAX_BODY
