@@ -75,7 +75,7 @@ class Documents:
 @lru_cache(maxsize=8)  # an agent sends the same document in each of its rounds
 def _page_by_page(document: Attachment) -> tuple[str, list[Attachment]]:
     """A PDF's text, and a picture of each page that has none."""
-    from microcrew import pdf
+    from microcrew.records import pdf
 
     name = document.name or "The PDF"
     texts = pdf.page_texts(document.data, name)
