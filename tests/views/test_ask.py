@@ -1,5 +1,6 @@
 import asyncio
 import os
+import subprocess
 import sys
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from microcrew import Agent, Crew, tool
 from microcrew.testing import ScriptedLLM, call
 from microcrew.toolkits import ask_user
+from tests.views.samples import REVIEW_LOOP
 
 pty = pytest.importorskip("pty")
 
@@ -97,3 +99,23 @@ def test_a_question_that_was_cancelled_does_not_take_the_next_answer(type_in, ca
     (crew, sent), (senders_again, sent_again) = senders(), senders()
     asyncio.run(asyncio.wait_for(interrupt_and_run_again(), 30))
     assert (sent, sent_again) == ([], ["hi"])
+
+
+def test_a_person_at_a_terminal_sends_a_draft_back_and_takes_the_next():
+    keyboard, terminal = pty.openpty()
+
+    def read_until(words):
+        screen = b""
+        while words.encode() not in screen:
+            screen += os.read(keyboard, 4096)
+        return screen.decode()
+
+    command = [sys.executable, "-c", REVIEW_LOOP]
+    with subprocess.Popen(command, stdin=terminal, stdout=terminal, stderr=terminal) as program:
+        os.close(terminal)
+        with open(keyboard, "wb", buffering=0) as keys:
+            for draft, answer in (("A long and winding draft.", b"Make it shorter.\n"), ("A short draft.", b"ok\n")):
+                assert draft in read_until("Your answer: ").partition("Editor asks:")[2]
+                keys.write(answer)
+            read_until("Published: A short draft.")
+            assert program.wait() == 0

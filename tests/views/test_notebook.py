@@ -3,6 +3,8 @@ import re
 import pytest
 from jupyter_client.manager import start_new_kernel
 
+from tests.views.samples import REVIEW_LOOP
+
 pytestmark = pytest.mark.slow
 
 INTERRUPT = object()  # in place of an answer
@@ -26,20 +28,21 @@ def cell():
     """Runs code in a real kernel, and gives the messages that a notebook would get."""
     manager, client = start_new_kernel()
 
-    def run(code, answer=None, status="ok"):
-        messages = []
+    def run(code, answers=(), status="ok"):
+        messages, left = [], list(answers)
 
         def keep(message):
             messages.append((message["msg_type"], message["content"]))
 
         def reply(message):
             keep(message)
+            answer = left.pop(0)
             if answer is INTERRUPT:
                 manager.interrupt_kernel()
             else:
                 client.input(answer)
 
-        options = {"allow_stdin": answer is not None, "output_hook": keep, "stdin_hook": reply, "timeout": 60}
+        options = {"allow_stdin": bool(answers), "output_hook": keep, "stdin_hook": reply, "timeout": 60}
         assert client.execute_interactive(code, stop_on_error=False, **options)["content"]["status"] == status, messages
         return messages
 
@@ -81,9 +84,18 @@ crew.run()
 
 @pytest.mark.parametrize("how", ["sender().run()", "(await sender().arun())"])
 def test_a_question_is_asked_in_the_notebook(cell, how):
-    messages = cell(f"{how}['A'].tool_calls[0].result", answer="y")
+    messages = cell(f"{how}['A'].tool_calls[0].result", answers=["y"])
     assert 'Allow send with {"text": "hi"}' in of(messages, "input_request")[0]["prompt"]
     assert of(messages, "execute_result")[0]["data"]["text/plain"] == "'sent'"
+
+
+@pytest.mark.parametrize("how", ["crew.run()", "await crew.arun()"])
+def test_a_person_sends_a_draft_back_and_takes_the_next(cell, how):
+    messages = cell(REVIEW_LOOP.replace("crew.run()", how), answers=["Make it shorter.", "ok"])
+    first, second = (request["prompt"] for request in of(messages, "input_request"))
+    assert "A long and winding draft." in first
+    assert "A short draft." in second
+    assert "Published: A short draft." in "".join(content["text"] for content in of(messages, "stream"))
 
 
 def test_a_kernel_that_allows_no_input_pauses_the_run(cell):
@@ -116,10 +128,10 @@ prices.run()
 
 @pytest.mark.parametrize("how", ["crew.run({})", "(await crew.arun({}))"])
 def test_an_interrupt_at_a_question_is_brief_and_the_next_question_gets_its_answer(cell, how):
-    shown = traceback_of(cell(f"crew = sender()\n{how.format('')}", answer=INTERRUPT, status="error"))
+    shown = traceback_of(cell(f"crew = sender()\n{how.format('')}", answers=[INTERRUPT], status="error"))
     assert "resume=crew.last_result" in shown
     assert len(shown.splitlines()) < 10
-    resumed = cell(f"{how.format('resume=crew.last_result')}['A'].tool_calls[0].result", answer="y")
+    resumed = cell(f"{how.format('resume=crew.last_result')}['A'].tool_calls[0].result", answers=["y"])
     assert of(resumed, "execute_result")[0]["data"]["text/plain"] == "'sent'"
 
 

@@ -245,7 +245,8 @@ def test_each_attachment_is_embedded_once(tmp_path, stored):
 
 
 def test_an_answer_is_rendered_as_markdown_but_its_html_pictures_and_scripts_are_not(tmp_path):
-    answer = "# Tides\n\n**High** <b>x</b> `a<b` ![p](http://127.0.0.1:1/p.png) [go](javascript:alert(1))\n\n<script>1</script>"
+    answer = "# Tides\n\n**High** <b>x</b> `a<b` ![p](http://127.0.0.1:1/p.png) [go](javascript:alert(1))"
+    answer += "\n\n<script>1</script>"
     with Crew(llm=ScriptedLLM([answer]), verbose=False) as crew:
         Agent("A", "", "Go.")
     result = crew.run()

@@ -41,12 +41,14 @@ async def aask(question: Question) -> str | None:
         readers.append(threading.Thread(target=job, name="microcrew-question", daemon=True))
         readers[0].start()
 
+    answer = bridge.start(lambda: ask(question), start)
     try:
-        answer: str | None = await bridge.result_of(bridge.start(lambda: ask(question), start))
+        while not answer.done():
+            await asyncio.sleep(0.05)  # a kernel notices an interrupt only when its event loop wakes
     except asyncio.CancelledError:
         _stop(readers[0])
         raise
-    return answer
+    return answer.result()
 
 
 def _stop(reader: threading.Thread) -> None:

@@ -83,9 +83,8 @@ class Row:
                 case events.NodeStarted():
                     begin("node", Span("whole", "in all", event.time))
                 case events.ModelStarted():
-                    for key in unended.keys() - {
-                        "node"
-                    }:  # a run stored without answers has no other end for a question
+                    # A run that was stored without its answers has no other end for a question.
+                    for key in unended.keys() - {"node"}:
                         end(key, event.time)
                     begin("model", Span("model", event.model, event.time))
                 case events.Waiting() | events.Retrying():
