@@ -24,6 +24,7 @@ def samples(text):
 @pytest.mark.parametrize("page", sorted(name for name, text in PAGES.items() if samples(text)))
 def test_a_pages_samples_run(page, default_model, tmp_path, monkeypatch):
     (tmp_path / "sample.py").write_text(samples(PAGES[page]), encoding="utf-8")
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     with search_server() as site:
         monkeypatch.setenv("MICROCREW_SEARCH_URL", site.search_url)
         ran = subprocess.run([sys.executable, "sample.py"], cwd=tmp_path, capture_output=True, text=True, input="")

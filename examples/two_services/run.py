@@ -43,10 +43,11 @@ def main() -> None:
     parser.add_argument("questions", nargs="*")
     parser.add_argument("--llm", help="such as local or ollama:llama3.2; left out, the default model")
     parser.add_argument("--gemini", dest="llm", action="store_const", const="gemini:gemini-3.8-flash")
+    parser.add_argument("--folder", default="", help="the documents to answer from; left out, the kettle shop's")
     parser.add_argument("--ports", nargs=2, type=int, default=[8080, 8081], metavar=("COORDINATOR", "KNOWLEDGE_BASE"))
     args = parser.parse_args()
     front, back = (f"http://127.0.0.1:{port}" for port in args.ports)
-    os.environ.update(COORDINATOR_URL=front, KNOWLEDGE_BASE_URL=back)
+    os.environ.update(COORDINATOR_URL=front, KNOWLEDGE_BASE_URL=back, DOCUMENTS_FOLDER=args.folder)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that either way of stopping stops both
 
     with Crew(verbose=False) as customer:
