@@ -37,10 +37,12 @@ class CrewOnRow(Group):
 
     def __init__(self, crew: Plan, rows: Sequence[Row], shared: Row) -> None:
         self.crew, self.rows, self.shared = crew, rows, shared
+        self.nodes = [plan.node for plan in crew.with_tools()]
+        self.names_item = any(name.startswith("item.") for node in self.nodes for name in node.placeholders())
         super().__init__(CREW)
 
     async def execute(self, scope: Scope, upstream: Upstream) -> Any:
-        inputs = {**self.shared, **scope.environment.inputs["item"]}
+        inputs = self._inputs(scope.environment.inputs["item"])
         check_inputs(self.crew, inputs)
         scope.environment = Environment(inputs)
         return (await run_members(scope, ())).final
@@ -48,15 +50,25 @@ class CrewOnRow(Group):
     def validate_inputs(self, inputs: Mapping[str, Any], incoming: int) -> None:
         if not self.crew.members:
             raise GraphError(f"The crew {self.crew.name!r} is empty. Make its agents inside its `with` block.")
+        texts = [text for node in self.nodes for text in node.definition().values() if isinstance(text, str)]
+        for column in map(str, self.rows[0]):
+            if not column.isidentifier() and any(f"{{{column}}}" in text for text in texts):
+                raise GraphError(f"{{{column}}} would not be filled in. Write {{item.{column}}}, or rename the column.")
 
     def inputs_inside(self, inputs: Mapping[str, Any], incoming: int) -> tuple[Mapping[str, Any], int]:
         """A row that lacks an input fails alone. If all do, the run is refused for what the first one lacks."""
         usable = next(filter(self._is_usable, self.rows), self.rows[0])
-        return {**self.shared, **usable}, 0
+        return self._inputs(usable), 0
+
+    def _inputs(self, row: Row) -> dict[str, Any]:
+        """As in any map, `{item.First name}` reaches a column whose name is more than one word."""
+        if self.names_item:
+            return {"item": row, **self.shared, **row}
+        return {**self.shared, **row}
 
     def _is_usable(self, row: Row) -> bool:
         try:
-            check_inputs(self.crew, {**self.shared, **row})
+            check_inputs(self.crew, self._inputs(row))
         except GraphError:
             return False
         return True

@@ -7,14 +7,16 @@ import json
 import os
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
-from microcrew import Crew
+from microcrew import Budget, Crew
 from microcrew.cli.output import give, tell
 from microcrew.graph.node import Node
 from microcrew.records.errors import ConfigError
 from microcrew.runtime.trace import Trace
 from microcrew.stores import Store, is_address
+from microcrew.views.words import columns, spent
 
 
 def load_target(args: argparse.Namespace) -> Crew:
@@ -35,8 +37,14 @@ def load_target(args: argparse.Namespace) -> Crew:
         node, crew = crew, Crew(crew.name)
         crew.add_agent(node)
     crew.llm, crew.store = getattr(args, "llm", None) or crew.llm, getattr(args, "store", None) or crew.store
-    crew.verbose = False
+    crew.budget, crew.verbose = budget_of(args, crew.budget), False
     return crew
+
+
+def budget_of(args: argparse.Namespace, own: Budget | None) -> Budget | None:
+    """`--budget` replaces the limits that it names, and leaves the others."""
+    limits = dict(getattr(args, "budget", ()))
+    return replace(own or Budget(), **limits) if limits else own
 
 
 def split_target(target: str) -> tuple[Path, str]:
@@ -85,12 +93,11 @@ def runs(args: argparse.Namespace) -> None:
     if args.json:
         give(args, json.dumps([vars(run) | {"usage": run.usage.as_dict()} for run in stored]))
     elif not args.delete and args.delete_older_than is None:
-        rows = [("RUN", "STATUS", "UPDATED", "CREW", "SESSION")]
+        rows = [("RUN", "STATUS", "UPDATED", "CREW", "SESSION", "SPENT")]
         for run in stored:
             updated = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.updated))
-            rows.append((run.run_id, run.status, updated, run.crew, run.session or ""))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        give(args, "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+            rows.append((run.run_id, run.status, updated, run.crew, run.session or "", spent(run.usage)))
+        give(args, "\n".join(columns(rows)))
 
 
 def report(args: argparse.Namespace) -> None:

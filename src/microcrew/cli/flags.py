@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
+import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from microcrew.cli.commands import plot, report, runs, serve, worker
 from microcrew.cli.importing import import_
+from microcrew.cli.output import tell
 from microcrew.cli.running import meta, run
+
+ATTACHABLE = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf")
+UNITS = {"dollars": float, "tokens": int, "requests": int, "seconds": float}
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -36,16 +43,29 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "--store": {"metavar": "FILE", "help": "keep runs and conversations in this SQLite file, or at postgresql://…"},
         "--run-id": {"metavar": "ID", "help": "name the run; if the store holds it, go on with it"},
         "--answer": {**pairs, "metavar": "ID=TEXT", "help": "answer a paused run's question; yes approves"},
+        "--budget": {**several, "type": _limit, "metavar": "DOLLARS", "help": "or tokens=N, requests=N, seconds=N"},
         "--json": {**switch, "help": "give the result as JSON"},
         "--quiet": {**switch, "help": "show no progress"},
     }
     add = command(run, "Run a crew.", *common)
     add("message", nargs="?", help="the input `message`; - reads it from stdin")
-    add("--input", **pairs, metavar="NAME=TEXT", help="fill in {NAME}; NAME:=JSON gives a list or a number")
+    about = "fill in {NAME}; NAME:=JSON gives a list or a number, and NAME=@FILE a picture or a PDF"
+    add("--input", **several, type=_input, metavar="NAME=TEXT", help=about)
+    add("--each", type=_path, metavar="FILE", help="run once for each row of this CSV or JSON Lines file")
+    add("--out", type=_path, dest="table", metavar="FILE", help="write the rows and their outputs here, not to stdout")
+    add("--tolerate", metavar="N", help="how many rows may fail: a count, or a share such as 0.05")
     add("--chat", **switch, help="run once for each line of stdin, as one conversation")
     add("--session", metavar="ID", help="carry on this conversation")
     add("--rerun", **several, metavar="NODE", help="make this node's calls again")
     add("--engine", metavar="URL", help="run on workers, at temporal://host:port")
+
+    add = command(eval_, "Score a crew on cases.", "target", "--llm", "--store", "--budget", "--json", "--quiet")
+    add("cases", help="a CSV or JSON Lines file: the inputs, and `expected`")
+    add("--score", **several, metavar="MODULE:NAME", help="a function of (result, case); default: equals `expected`")
+    add("--agent", metavar="NAME", help="score this one of the crew's agents, alone")
+    add("--repeats", type=int, default=1, metavar="N", help="how many samples to take of each case")
+    add("--at-least", type=_share, default=0, metavar="SCORE", help="exit with 1 under this score, such as 0.9")
+    add("-o", "--output", type=_path, metavar="FILE", help="also write it as an HTML page")
 
     add = command(plot, "Show a crew's graph.", "target")
     add("-o", "--output", type=Path, metavar="FILE", help="draw it in a .svg, .png, .pdf or .dot file")
@@ -93,6 +113,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
     return parser.parse_args(argv or ["--help"])
 
 
+def eval_(args: argparse.Namespace) -> int:
+    from microcrew.cli.scoring import evaluate
+
+    return evaluate(args)
+
+
 def _pair(text: str) -> tuple[str, Any]:
     name, equals, value = text.partition("=")
     if not (name and equals):
@@ -101,6 +127,42 @@ def _pair(text: str) -> tuple[str, Any]:
         return (name[:-1], json.loads(value)) if name.endswith(":") else (name, value)
     except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"the value after {name}= is not JSON: {error}") from None
+
+
+def _input(text: str) -> tuple[str, Any]:
+    """A `Path` stands for a file to attach. Other text that starts with @, such as a handle, stays text."""
+    name, value = _pair(text)
+    if not text.startswith(f"{name}=@"):
+        return name, value
+    path = os.path.expanduser(value[1:])
+    if path.lower().endswith(ATTACHABLE) or os.path.isfile(path):
+        return name, Path(path)
+    tell(f"warning: There is no file {value[1:]!r}, so {{{name}}} is the text {value!r}.")
+    return name, value
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def _limit(text: str) -> tuple[str, float]:
+    unit, _, amount = text.rpartition("=")
+    unit = unit or "dollars"
+    with suppress(KeyError, ValueError):
+        limit: float = UNITS[unit](amount.removeprefix("$"))
+        if 0 <= limit < math.inf:
+            return unit, limit
+    raise argparse.ArgumentTypeError(
+        f"{text!r} is no limit. Give dollars, as in 0.50, or tokens=, requests=, seconds=."
+    )
+
+
+def _share(text: str) -> float:
+    with suppress(ValueError):
+        share = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        if 0 <= share <= 1:
+            return share
+    raise argparse.ArgumentTypeError(f"{text!r} is no score. Give one from 0 to 1, such as 0.9 or 90%.")
 
 
 def _age(text: str) -> timedelta:

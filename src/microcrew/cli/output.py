@@ -7,9 +7,10 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
-from typing import TextIO
+from typing import Any, TextIO
 
-from microcrew.views.words import harmless
+from microcrew import Result
+from microcrew.views.words import harmless, spelled_out
 
 DONE, FAILED, MISTAKE, PAUSED, INTERRUPTED = 0, 1, 2, 3, 130
 EXITS = {"done": DONE, "failed": FAILED, "paused": PAUSED, "cancelled": INTERRUPTED}
@@ -36,3 +37,21 @@ def give(args: argparse.Namespace, text: str) -> None:
 
 def tell(text: str) -> None:
     print(harmless(text), file=sys.stderr, flush=True)
+
+
+def facts_of(result: Result) -> dict[str, Any]:
+    """What `--json` says of any run."""
+    facts = {name: getattr(result, name) for name in ("status", "run_id", "error", "questions", "seconds")}
+    return facts | {"usage": result.usage.as_dict(), "saved": result.saved.as_dict()}
+
+
+def explain(args: argparse.Namespace, result: Result, kept: bool) -> None:
+    """Say how to go on with a run that is not done."""
+    if args.quiet:  # or else the progress has said it
+        asked = [f"{question.id}: {spelled_out(question.text)}" for question in result.questions]
+        tell("\n".join([f"Run {result.status}. {result.error}".strip(), *asked]))
+    answers = "".join(f" --answer {q.id}={'yes' if q.approval else '...'}" for q in result.questions)
+    if kept:
+        tell(f"To go on, run the same command with --run-id {result.run_id}{answers}")
+    elif answers:
+        tell("To answer, run it in a terminal, or with --store FILE, which keeps a paused run.")

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from microcrew import Crew, Question, Result
-from microcrew.cli.commands import load_target
-from microcrew.cli.output import DONE, EXITS, FAILED, INTERRUPTED, give, tell
+from microcrew import Attachment, Crew, Question, Result
+from microcrew.cli.commands import budget_of, load_target
+from microcrew.cli.output import DONE, EXITS, FAILED, INTERRUPTED, explain, facts_of, give, tell
 from microcrew.graph.plan import make_plan
 from microcrew.records.codec import as_text, strict_json
 from microcrew.records.errors import ConfigError, RunError
@@ -22,13 +22,20 @@ from microcrew.views.words import spelled_out
 
 
 def run(args: argparse.Namespace) -> int:
-    crew, inputs = load_target(args), dict(args.input)
+    crew = load_target(args)
+    inputs = {name: Attachment(value) if isinstance(value, Path) else value for name, value in args.input}
     if args.message is not None:
         inputs["message"] = sys.stdin.read() if args.message == "-" else args.message
-    if args.chat:
+    if not args.each and (args.table or args.tolerate):
+        raise ConfigError("--out and --tolerate are for a table. Name it with --each FILE.")
+    if args.chat and not args.each:
         return _chat(args, crew, inputs)
     if not (crew.store or args.engine) and (args.session or args.rerun or args.answer):
         raise ConfigError("--session, --rerun and --answer build on earlier runs. Add --store FILE, which keeps those.")
+    if args.each:
+        from microcrew.cli.batches import run_each
+
+        return run_each(args, crew, inputs)
     wanted = [name for plan in make_plan(crew).walk() for name in plan.node.placeholders() if "." not in name]
     if not (inputs or args.run_id) and (missing := [name for name in wanted if name != "item"]):
         tell(f"warning: {{{missing[0]}}} goes to the model as it is. To fill it in, add --input {missing[0]}=...")
@@ -80,6 +87,7 @@ def meta(args: argparse.Namespace) -> int:
         raise ConfigError("--packages installs into a toolbox. Add --toolbox FOLDER.")
     toolbox = Toolbox(args.toolbox, packages=args.packages) if args.toolbox else args.toolbox
     agent = MetaAgent(tools, args.llm, toolbox=toolbox, ask=not args.no_ask, store=args.store)
+    agent.budget = budget_of(args, None)
     if (code := _conduct(args, agent, args.query)) != DONE:
         return code
     if not (agent.last_result and agent.last_result["Judge"].output.met):
@@ -106,13 +114,12 @@ def _conduct(args: argparse.Namespace, crew: Any, inputs: Any, **options: Any) -
 
     output = result.output if result.status == "done" else None
     if args.json:
-        facts = {name: getattr(result, name) for name in ("status", "run_id", "error", "questions", "usage", "seconds")}
         nodes = {name: {"status": node.status, "output": node.output} for name, node in _nodes(result)}
-        give(args, json.dumps(strict_json({**facts, "output": output, "nodes": nodes})))
+        give(args, json.dumps(strict_json({**facts_of(result), "output": output, "nodes": nodes})))
     elif result.status == "done":
         give(args, as_text(output))
     if result.status != "done":
-        _explain(args, result, kept=bool(crew.store or options.get("engine")))
+        explain(args, result, kept=bool(crew.store or options.get("engine")))
     return EXITS[result.status]
 
 
@@ -120,14 +127,3 @@ def _nodes(result: Result) -> Iterator[tuple[str, Any]]:
     for name in result:
         with suppress(KeyError):  # a name that several nested crews share
             yield name, result[name]
-
-
-def _explain(args: argparse.Namespace, result: Result, kept: bool) -> None:
-    if args.quiet:  # or else the progress has said it
-        asked = [f"{question.id}: {spelled_out(question.text)}" for question in result.questions]
-        tell("\n".join([f"Run {result.status}. {result.error}".strip(), *asked]))
-    answers = "".join(f" --answer {q.id}={'yes' if q.approval else '...'}" for q in result.questions)
-    if kept:
-        tell(f"To go on, run the same command with --run-id {result.run_id}{answers}")
-    elif answers:
-        tell("To answer, run it in a terminal, or with --store FILE, which keeps a paused run.")

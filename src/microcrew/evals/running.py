@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import asyncio
+import json
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from microcrew import bridge, views
 from microcrew.agent import Agent
 from microcrew.crew import Crew
 from microcrew.each import RowRun, prepare_rows, split_rows
-from microcrew.evals.cases import Case, Sample
+from microcrew.evals.cases import Case, Sample, ScoresByCase
 from microcrew.evals.evaluation import Evaluation
 from microcrew.evals.rubrics import Rubric
 from microcrew.evals.scores import EXPECTED, Score, as_number, by_name, equals_expected
 from microcrew.nodes.map import keys_of
 from microcrew.records.calls import Budget, Question
-from microcrew.records.errors import ConfigError, NodeError, RunError, describe
+from microcrew.records.errors import ConfigError, NodeError, RunError, StoreError, describe
 from microcrew.result import Result
 from microcrew.tables.files import read_file
 from microcrew.views.terminal import Terminal
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 Cases = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
 Scores = Score | Mapping[str, Score] | None
+SCORES_KEY = "scores-1"  # among the stored run's calls; the number is the format's
 
 
 def evaluate(
@@ -53,10 +56,7 @@ def evaluate(
         budget: For all cases together. By default the crew's.
     """
     job = Job(crew, cases, score, repeats, resume, store, budget, verbose)
-    with job.resumable():
-        with suppress(RunError):
-            job.run.run()
-        return job.shown(bridge.wait(job.scored))
+    return job.shown(job.evaluate())
 
 
 async def aevaluate(
@@ -72,10 +72,7 @@ async def aevaluate(
 ) -> Evaluation:
     """`evaluate`, on the caller's event loop."""
     job = Job(crew, cases, score, repeats, resume, store, budget, verbose)
-    with job.resumable():
-        with suppress(RunError):
-            await job.run.arun()
-        return job.shown(await job.scored())
+    return job.shown(await job.aevaluate())
 
 
 class Job:
@@ -109,13 +106,25 @@ class Job:
         run.run_id = f"eval-{run.crew_name}" if run.store else None
         self._person, run.on_question = run.on_question, self._answer
 
+    def evaluate(self) -> Evaluation:
+        with self._resumable():
+            with suppress(RunError):
+                self.run.run()
+            return bridge.wait(self._scored)
+
+    async def aevaluate(self) -> Evaluation:
+        with self._resumable():
+            with suppress(RunError):
+                await self.run.arun()
+            return await self._scored()
+
     def _answer(self, question: Question) -> Any:
         if question.approval:
             return False
         return self._person(question) if self._person else None
 
     @contextmanager
-    def resumable(self) -> Iterator[None]:
+    def _resumable(self) -> Iterator[None]:
         """After an interrupt there is no `Evaluation` to resume from, so the error carries the calls."""
         try:
             yield
@@ -127,7 +136,7 @@ class Job:
                 views.shorten_traceback(error, None)
             raise
 
-    async def scored(self) -> Evaluation:
+    async def _scored(self) -> Evaluation:
         whole = self.run.result
         assert whole
         rows = iter(split_rows(whole))
@@ -136,7 +145,11 @@ class Job:
         for case, own, key in zip(self.cases, inputs, keys_of(inputs), strict=True):
             samples = [await self._sample(next(rows), case) for _ in range(self.repeats)]
             scored.append(Case(own, case.get(EXPECTED), samples, key))
-        return Evaluation(self.run.crew_name, scored, whole, self.earlier)
+        evaluation = Evaluation(self.run.crew_name, scored, whole, self.earlier)
+        if self.run.store:
+            stored = await asyncio.to_thread(_swap_scores, self.run.store, evaluation)
+            evaluation.earlier = self.earlier or stored
+        return evaluation
 
     async def _sample(self, row: RowRun, case: dict[str, Any]) -> Sample:
         result, scores = row.result(), dict.fromkeys(self.scores, 0.0)
@@ -161,6 +174,20 @@ class Job:
         if self.run.verbose and not views.in_notebook():  # which shows it as a cell's value
             Terminal(None).write(f"\n{evaluation}\n")
         return evaluation
+
+
+def _swap_scores(place: Store | str | os.PathLike[str], evaluation: Evaluation) -> ScoresByCase:
+    """The scores that the store held for these cases. Those of a finished evaluation take their place."""
+    from microcrew.stores import Store
+
+    earlier = {}
+    with suppress(StoreError), ExitStack() as stack:  # a store that fails now must not lose the evaluation
+        store = place if isinstance(place, Store) else stack.enter_context(Store(place))
+        run = stack.enter_context(closing(store.claim(evaluation.result.run_id)))
+        earlier = json.loads(run.outcomes.get(SCORES_KEY, "{}"))
+        if not evaluation.error:
+            run.write({SCORES_KEY: json.dumps({**earlier, **evaluation.scores_by_case()})}, [])
+    return earlier
 
 
 def _verdict(row: RowRun, judge: str) -> Any:

@@ -9,7 +9,7 @@ from microcrew.evals.cases import Case, Comparison, Sample
 from microcrew.evals.scores import read_as
 from microcrew.records.errors import ConfigError
 from microcrew.views.values import item_name, readable
-from microcrew.views.words import count, one_line
+from microcrew.views.words import columns, count, one_line
 
 MAX_LINES = 10  # of the table in a terminal
 MAX_LABELS, MAX_LABEL_LENGTH = 20, 40
@@ -60,8 +60,7 @@ def text_table(lines: list[Line]) -> list[str]:
             one_line(line.came, 120 if line.case.error else 36),
         )
         rows.append((str(line.number), line.outcome, f"{line.case.score:.0%}", *texts))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+    table = ["", *columns(rows)]
     if len(telling) > MAX_LINES:
         table.append(f"and {count(len(telling) - MAX_LINES, 'more case')}")
     return table

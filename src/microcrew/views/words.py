@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 
 from microcrew.records import events
 from microcrew.records.usage import Usage
@@ -75,6 +76,12 @@ def saving(usage: Usage) -> str:
 
 def dotted(*parts: str) -> str:
     return " · ".join(filter(None, parts))
+
+
+def columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table for a terminal."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def totals(end: events.RunFinished) -> str:

@@ -1,20 +1,18 @@
 import asyncio
-import io
 import json
 import os
 import re
 import signal
-import subprocess
 import sys
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 
-from microcrew import Crew
-from microcrew.cli import main
-from tests.model_server import error, tool_call
+from microcrew import Attachment, Crew
+from tests.cli.spawning import spawn
+from tests.model_server import Say, error, tool_call
 
 CREW = """
 name: poems
@@ -39,32 +37,11 @@ RUN = ("run", "crew.yaml", "--input", "topic=a=b")
 
 
 @pytest.fixture
-def server(default_model, tmp_path, monkeypatch):
+def server(default_model, folder):
     """The default model, in a folder that holds crew.yaml and cli_app.py."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
     Path("crew.yaml").write_text(CREW)
     Path("cli_app.py").write_text(APP)
     return default_model
-
-
-@pytest.fixture
-def cli(server, capfd, monkeypatch):
-    def cli(*argv, stdin=""):
-        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
-        try:
-            code = main(argv)
-        except SystemExit as end:
-            code = end.code
-        out, err = capfd.readouterr()
-        return SimpleNamespace(code=code, out=out, err=err)
-
-    return cli
-
-
-def spawn(*argv):
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    return subprocess.Popen([sys.executable, "-m", "microcrew", *argv], text=True, **pipes)
 
 
 def test_the_result_goes_to_stdout_and_progress_to_stderr(cli, server):
@@ -106,6 +83,8 @@ def test_json_stays_clean_whatever_the_crew_prints_and_env_files_are_read(server
         ('TEST_COLOUR=" a # b" # a note', " a # b"),
         ("TEST_COLOUR='é\"'", 'é"'),
         ("TEST_COLOUR= # none yet", ""),
+        ('TEST_COLOUR="Kind regards,\nThe shop"', "Kind regards,\nThe shop"),
+        ("TEST_COLOUR=${HOME}", "${HOME}"),
     ],
 )
 def test_an_env_file_is_read_as_people_write_it(cli, monkeypatch, line, value):
@@ -115,14 +94,44 @@ def test_an_env_file_is_read_as_people_write_it(cli, monkeypatch, line, value):
     assert (os.environ["TEST_COLOUR"], os.environ["TEST_SET"]) == (value, "before")
 
 
-@pytest.mark.parametrize(
-    ("content", "cause"),
-    [("KEY=s3cret".encode("utf-16"), "UTF-8"), (b"\nKEY: s3cret", "line 2"), (b'KEY="s3cret', "line 1")],
-)
-def test_a_bad_env_file_is_named_and_never_shown(cli, content, cause):
-    Path(".env").write_bytes(content)
-    ran = cli(*RUN)
-    assert (ran.code, ".env" in ran.err, cause in ran.err, "s3cret" in ran.err) == (2, True, True, False)
+def test_a_bad_env_file_is_pointed_out_and_never_shown(server):
+    for content, code, cause in [("KEY=s3cret".encode("utf-16"), 2, ".env. Save it"), (b'KEY="s3cret', 0, "line 1")]:
+        Path(".env").write_bytes(content)
+        process = spawn("plot", "crew.yaml")
+        _, err = process.communicate()
+        assert (process.returncode, cause in err, "s3cret" in err) == (code, True, False)
+
+
+def test_a_virtual_environment_called_env_is_no_env_file(cli):
+    Path(".env").mkdir()
+    assert cli(*RUN).code == 0
+
+
+def test_an_input_can_be_a_picture_and_a_handle_stays_text(cli, server):
+    Image.new("RGB", (8, 8)).save("scan", "PNG")
+    assert cli("run", "crew.yaml", "--input", "topic=@scan").code == 0
+    assert Attachment("scan").data_url in json.dumps(server.requests[0])
+    assert "There is no file 'ann'" in cli("run", "crew.yaml", "--input", "topic=@ann").err
+    assert "Write about @ann." in server.requests[2].prompt
+    assert cli("run", "crew.yaml", "--input", 'topic:="@scan"').code == 0
+    assert "Write about @scan." in server.requests[4].prompt
+
+
+def test_a_budget_in_dollars_stops_a_run_and_its_cost_is_shown(cli, server):
+    server.reply = lambda _: Say("words", usage=(1_000_000, 0))
+    stored = (*RUN, "--llm", "groq:llama-3.1-8b-instant", "--store", "runs.db", "--run-id", "r1", "--json")
+    short = json.loads(cli(*stored, "--budget", "0.01").out)
+    assert (short["status"], "0.01 dollars" in short["error"], short["usage"]["requests"]) == ("failed", True, 1)
+    whole = json.loads(cli(*stored, "--budget", "5", "--budget", "requests=1").out)
+    cost = whole["usage"]["cost"]
+    assert (whole["status"], whole["saved"]["cost"], cost > 0.01) == ("done", cost, True)
+    assert f"2,000,000 tokens · ${2 * cost:.2f}" in cli("runs").out
+    assert json.loads(cli("runs", "--json").out)[0]["usage"]["cost"] == pytest.approx(2 * cost)
+
+
+def test_a_budget_flag_leaves_the_crews_other_limits(cli):
+    Path("crew.yaml").write_text(CREW + "budget: {requests: 1}")
+    assert "budget of 1 requests" in cli(*RUN, "--budget", "tokens=99999", "--quiet").err
 
 
 def test_a_failed_run_exits_with_1_and_resumes_without_paying_twice(cli, server):
@@ -215,6 +224,12 @@ def test_a_plot_is_text_or_a_picture_and_calls_no_model(cli, server):
         ("run crew.yaml --input topic", "name=value"),
         ("run crew.yaml --input topic:=[", "not JSON"),
         ("run crew.yaml --input subject=x", "mentions {topic}"),
+        ("run crew.yaml --input topic=@absent.PDF", "Can't attach absent.PDF"),
+        ("run crew.yaml --input topic=@bad.py", "bad.py is no PNG"),
+        ("run crew.yaml --budget euros=2", "is no limit"),
+        ("run crew.yaml --budget nan", "is no limit"),
+        ("run crew.yaml --budget 1 --llm groq:unlisted", "price of groq:unlisted is unknown"),
+        ("run crew.yaml --out scored.csv", "Name it with --each"),
         ("run crew.yaml --session s", "Add --store"),
         ("run crew.yaml --store crew.yaml", "is no store"),
         ("run crew.yaml --chat --run-id r", "Leave out --run-id"),
