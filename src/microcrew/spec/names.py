@@ -19,6 +19,7 @@ from typing import Any, get_args
 from pydantic import TypeAdapter, ValidationError
 
 from microcrew import toolkits
+from microcrew.graph.edges import open_groups
 from microcrew.models.llm import LLM, FromEnvironment
 from microcrew.records.errors import ConfigError, MicrocrewError, describe
 from microcrew.spec.shape import SECRETS, LLMSpec, SpecError, mistake, unknown
@@ -151,6 +152,7 @@ def find_code(name: str, folder: Path) -> Any:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))
     importlib.invalidate_caches()
+    outside = open_groups.set(())  # a node that the module makes joins no crew that is being built
     try:
         alone = source.endswith(".py") or ("." not in source and file.is_file())
         module = import_file(file) if alone else importlib.import_module(source)
@@ -159,6 +161,8 @@ def find_code(name: str, folder: Path) -> Any:
             raise unknown("module", source, sorted(path.stem for path in folder.glob("*.py"))) from None
         lines = [f", line {at.lineno}" for at in traceback.extract_tb(error.__traceback__) if at.filename == str(file)]
         raise SpecError(f"Can't import {source}{''.join(lines[-1:])}: {describe(error)}") from error
+    finally:
+        open_groups.reset(outside)
     if not hasattr(module, attribute):
         raise unknown("name", attribute, [key for key in vars(module) if key[0] != "_"])
     return getattr(module, attribute)
