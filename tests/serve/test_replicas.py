@@ -1,5 +1,6 @@
 """Two services on one store, of each kind."""
 
+import asyncio
 import sqlite3
 import subprocess
 import sys
@@ -11,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from microcrew import Store
-from tests.serve.serving import Gate, Refunds, crew_of, events_of, eventually, recall, say
+from microcrew.serve import create_app
+from tests.serve.serving import Gate, Refunds, crew_of, events_of, eventually, recall, say, served
 
 pytestmark = pytest.mark.usefixtures("brisk")
 
@@ -73,6 +75,24 @@ def test_a_run_is_followed_to_its_end_and_cancelled_from_the_other(serve, place,
             assert gate.cancelled == ["go"]
         gate.open = True
         assert f'"status": "{ending}"' in list(filter(None, lines))[-1]
+
+
+def test_a_message_whose_reply_never_went_out_is_not_taken_for_a_new_one(serve, place):
+    shop = Refunds(approve=True, store=place)
+    app = create_app(shop.crew)
+
+    async def dying(scope, receive, send):
+        async def die(message):
+            raise asyncio.CancelledError
+
+        await app(scope, receive, die if scope["type"] == "http" else send)
+
+    http = serve(shop.crew)
+    with served(dying) as other:
+        for query, right in (("refund", "Allow refund with {}? (yes/no)"), ("yes", "Refunded.")):
+            assert other.post("/agent", json={"session_id": "s", "query": query}).status_code == 500
+            assert say(http, query) == right
+    assert shop.refunded == [1]
 
 
 def test_a_dead_replicas_run_is_taken_over_once_while_it_is_followed(serve, place):

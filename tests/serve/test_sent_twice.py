@@ -2,7 +2,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from fastapi.testclient import TestClient
 
+from microcrew.serve import create_app
 from tests.serve.serving import Refunds, booking, eventually, hanging_up, say
 
 REFUND = {"session_id": "s", "query": "refund"}
@@ -31,6 +33,13 @@ def test_a_message_that_is_sent_again_after_a_failure_repeats_no_tool(serve, sto
     assert [http.post(path, json=body).status_code for _ in range(3)] == [500, 500, 200]
     assert shop.refunded == [1]
     assert "Refunded." in http.post(path, json=body).text  # now that it has had its reply, it is meant anew
+    assert shop.refunded == [1, 1]
+
+
+def test_a_message_is_new_after_its_reply_even_if_the_server_stops_with_each_request(store):
+    shop = Refunds(store=store)
+    http = TestClient(create_app(shop.crew))
+    assert [say(http, "refund") for _ in range(2)] == ["Refunded."] * 2
     assert shop.refunded == [1, 1]
 
 

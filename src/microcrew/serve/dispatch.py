@@ -48,6 +48,8 @@ class Dispatch:
                 await until_ended.enter_async_context(self._ledger.turn(f"session {self._wish.session}"))
             elif self._key and not self._caller.key:
                 await until_ended.enter_async_context(self._ledger.turn(self._key))
+            if self._wish.run_id:  # or two callers could both find it free
+                await until_begun.enter_async_context(self._ledger.turn(f"name {self._wish.run_id}"))
             while True:
                 try:
                     return await self._take_turn()
@@ -63,7 +65,7 @@ class Dispatch:
         elif receipt.has_work_left(job):
             job, receipt = await self._carry_out(Order(earlier=job, answers=receipt.answers))
         if receipt and receipt.replied is None and job.end and job.end.status in ("done", "paused"):
-            await self._mark_replied(receipt)
+            await self._mark_replied(job, receipt)
         return job
 
     async def _carry_out(self, order: Order) -> tuple[Job, Receipt | None]:
@@ -112,14 +114,17 @@ class Dispatch:
         await self._keep(receipt)
         return receipt
 
-    async def _mark_replied(self, receipt: Receipt) -> None:
-        marking = asyncio.ensure_future(self._keep(replace(receipt, replied=time.time())))
+    async def _mark_replied(self, job: Job, receipt: Receipt) -> None:
+        """With no key, the reply goes out first. If this process died between the two the other way round, a
+        message that is sent again for want of a reply would be taken for a new one."""
+        receipt = replace(receipt, replied=time.time())
+        if not self._caller.key:
+            job.land()
+            if not self.begun.done():
+                self.begun.set_result(job)
+            await self._caller.delivery.wait()
         with suppress(StoreError):  # the reply is worth more than its receipt
-            try:
-                await asyncio.shield(marking)
-            except asyncio.CancelledError:  # the client has left after all
-                await marking
-                await self._keep(receipt)
+            await self._keep(receipt)
 
     async def _keep(self, receipt: Receipt) -> None:
         await self._ledger.keep_note(str(self._key), receipt.run_id, vars(receipt))

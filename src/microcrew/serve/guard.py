@@ -100,13 +100,21 @@ class Guard:
             return None
         inbox: asyncio.Queue[Message] = asyncio.Queue()
         inbox.put_nowait({"type": "http.request", "body": body})
-        work = asyncio.ensure_future(self.app(scope, inbox.get, send))
+        delivery = Request(scope).state.microcrew_caller.delivery
+
+        async def deliver(message: Message) -> None:
+            await send(message)
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                await delivery.confirm()
+
+        work = asyncio.ensure_future(self.app(scope, inbox.get, deliver))
         left = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
         try:
             await asyncio.wait([work, left], return_when=asyncio.FIRST_COMPLETED)
         finally:
             left.cancel()
-            work.cancel()
+            if not delivery.sent.is_set():
+                work.cancel()
         with suppress(asyncio.CancelledError):
             await work
         return None

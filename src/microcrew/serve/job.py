@@ -48,6 +48,8 @@ class Job:
             self._wake()
 
     def land(self) -> None:
+        if not self.task:
+            return
         self.task = None
         self.status = self.end.status if self.end else "interrupted"
         if self.end:
@@ -69,8 +71,8 @@ class Job:
                 yield self.events[seen - 1]
 
     async def finished(self) -> None:
-        if self.task:
-            await asyncio.wait([self.task])
+        while self.task:
+            await self._changed.wait()
 
     def response(self) -> str:
         """What the user is told: the output, or the first question."""

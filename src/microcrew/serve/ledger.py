@@ -7,7 +7,7 @@ import time
 import weakref
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -89,18 +89,19 @@ class StoreLedger:
         """Wait behind all who came before, on any replica. Of those who wait here, only the first keeps asking."""
         claims, name = self._store.claims, f"turn {self._crew} {line}"
         lining_up = None
-        try:
-            async with self._doors.setdefault(line, asyncio.Lock()):  # so that places go in order of arrival
-                lining_up = self._threads.submit(claims.line_up, name)
-                ticket, is_first = await asyncio.wrap_future(lining_up)
-            async with self._lines.setdefault(line, asyncio.Lock()):
+        async with AsyncExitStack() as first_here:
+            try:
+                async with self._doors.setdefault(line, asyncio.Lock()):  # so that places go in order of arrival
+                    lining_up = self._threads.submit(claims.line_up, name)
+                    ticket, is_first = await asyncio.wrap_future(lining_up)
+                await first_here.enter_async_context(self._lines.setdefault(line, asyncio.Lock()))
                 while not (is_first or await self._ask(claims.head_of, name) == ticket):
                     await asyncio.sleep(POLL)
                 yield
-        finally:
-            if lining_up and not lining_up.cancelled():
-                with suppress(StoreError):  # it got no place
-                    await asyncio.shield(self._ask(lambda: claims.give_up(lining_up.result()[0])))
+            finally:
+                if lining_up and not lining_up.cancelled():
+                    with suppress(StoreError):  # it got no place
+                        await asyncio.shield(self._ask(lambda: claims.give_up(lining_up.result()[0])))
 
     async def find(self, run_id: str) -> Job | None:
         return _in_flight(self.live, run_id) or self._as_job(await self._ask(self._store.state, run_id))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import json
 from collections.abc import Awaitable, Callable, Mapping
@@ -15,6 +16,23 @@ from microcrew.records.messages import Message
 from microcrew.serve.job import CUT_SHORT, Job
 
 
+class Delivery:
+    """Lets a task wait until a request's reply has gone out, and keeps that request open until the task ends."""
+
+    def __init__(self) -> None:
+        self.sent = asyncio.Event()
+        self._waiting: list[Any] = []
+
+    async def wait(self) -> None:
+        self._waiting.append(asyncio.current_task())
+        await self.sent.wait()
+
+    async def confirm(self) -> None:
+        self.sent.set()
+        if self._waiting:
+            await asyncio.wait(self._waiting)
+
+
 @dataclass(frozen=True)
 class Caller:
     """`user` is what `identify` returned, or `None` if the service has no `identify`."""
@@ -22,6 +40,7 @@ class Caller:
     user: str | None = None
     key: str | None = None  # the request's Idempotency-Key
     hops: int = 0  # how many calls between services led to the request
+    delivery: Delivery = field(default_factory=Delivery, compare=False)
 
     def owns(self, job: Job) -> bool:
         return not job.is_foreign and (self.user is None or job.inputs.get("user") == self.user)
@@ -58,6 +77,7 @@ class Wish:
     waits: bool = True  # the client stays for the run's end
     deltas: bool = False
     is_message: bool = False  # then the same content, from one who has had no reply, is the same request
+    run_id: str | None = None  # a name that the caller chose
 
 
 @dataclass(frozen=True)

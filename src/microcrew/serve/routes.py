@@ -68,7 +68,8 @@ def run_routes(service: Service) -> APIRouter:
         if not caller.key:  # or it may be the first sending that is running
             _check_may_continue(earlier, session)
         line = earlier.session if earlier else session
-        return await carry_out(caller, Wish(decide, body.model_dump(), line, wait, deltas=not wait), response)
+        wish = Wish(decide, body.model_dump(), line, wait, deltas=not wait, run_id=body.run_id)
+        return await carry_out(caller, wish, response)
 
     @routes.get("/{run_id}")
     async def status(run_id: str, caller: KnownCaller) -> RunState:
