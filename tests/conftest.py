@@ -11,6 +11,7 @@ settings.load_profile("seeded")
 
 SETTINGS = (
     "MICROCREW_LLM",
+    "MICROCREW_RECORD",
     "MICROCREW_TOKEN",
     "MICROCREW_SEARCH_URL",
     "EMAIL_PASSWORD",

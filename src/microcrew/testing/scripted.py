@@ -18,8 +18,6 @@ from microcrew.records.errors import ModelError
 from microcrew.records.messages import Message, ModelRequest, Reply, ToolCall, ToolSpec
 from microcrew.records.usage import Usage
 
-__all__ = ["Request", "ScriptedLLM", "call"]
-
 
 @dataclass(frozen=True)
 class Request:
