@@ -82,6 +82,7 @@ class ModelServer:
 
     def __init__(self, reply=None, ssl=None):
         self.reply, self.requests, self.ssl = reply, [], ssl
+        self.refusal = lambda _: None  # gives the error for a request that the real service would not take
         # A process remembers what it learnt about an address, and a port can come round again.
         self.key = f"key-{next(_numbers):06}-{id(self):x}"
 
@@ -116,7 +117,9 @@ class ModelServer:
         body = Request(json.loads(await http.read() or "{}"))
         body.headers, body.path, body.query = http.headers, http.path, dict(http.query)
         self.requests.append(body)
-        if callable(self.reply):
+        if refused := self.refusal(body):
+            reply = refused
+        elif callable(self.reply):
             reply = self.reply(body)
         elif isinstance(self.reply, list):
             reply = self.reply.pop(0) if self.reply else None

@@ -2,6 +2,7 @@ import pytest
 
 from microcrew import Agent, Crew, RunError
 from microcrew.models import client
+from tests.models.services import RULES, refusal
 
 
 class Service:
@@ -12,7 +13,8 @@ class Service:
         self.requests, self.events, self.added = server.requests, [], []
 
     def llm(self, name="test-model", **settings):
-        settings = {"base_url": self.server.root if self.provider == "groq" else self.server.url, **settings}
+        paths = {"groq": "", "azure": "", "bedrock": "/openai/v1", "openrouter": "/api/v1"}
+        settings = {"base_url": self.server.root + paths.get(self.provider, "/v1"), **settings}
         return self.server.llm(f"{self.provider}:{name}".removeprefix(":"), **settings)
 
     def add(self, a: int, b: int) -> int:
@@ -20,13 +22,14 @@ class Service:
         self.added.append((a, b))
         return a + b
 
-    def run(self, *replies, task="Do it.", **settings):
+    def run(self, *replies, task="Do it.", inputs=None, **settings):
         """The result, whether the run succeeded or not. One function stands for all the replies."""
         self.server.reply = replies[0] if len(replies) == 1 and callable(replies[0]) else list(replies)
+        self.server.refusal = lambda request: refusal(self.provider, request)
         with Crew(verbose=False, on_event=self.events.append) as crew:
             Agent("Clerk", "You help.", task, **{"llm": self.llm(), **settings})
         try:
-            return list(crew.stream())[-1].result if self.streamed else crew.run()
+            return list(crew.stream(inputs))[-1].result if self.streamed else crew.run(inputs)
         except RunError as error:
             self.error = error
             return error.result
@@ -55,9 +58,8 @@ def _service(providers, ways):
 service = _service(["", "groq"], [False, True])
 streaming = _service(["", "groq"], [True])
 transport = _service(["", "groq", "openai", "anthropic"], [False])
-provider = _service(
-    ["", "groq", "cerebras", "gemini", "ollama", "openai", "anthropic", "azure", "bedrock", "openrouter"], [False, True]
-)
+provider = _service(["", *RULES], [False, True])
+unstreamed = _service(["", *RULES], [False])
 
 
 @pytest.fixture

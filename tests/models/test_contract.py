@@ -1,20 +1,25 @@
 """What every provider must do alike, streamed and not, and then what is particular to each format."""
 
 import json
+from itertools import pairwise
 from typing import Literal
 
 import pytest
 from pydantic import BaseModel
 
 from microcrew.records.codec import jsonable
+from microcrew.records.errors import ModelUnavailable
 from tests.model_server import Raw, Say, error, schema_of, tool_call
+from tests.models.services import RULES as PROVIDERS
 
 PATHS = {
     "groq": "/openai/v1/chat/completions",
     "ollama": "/api/chat",
     "openai": "/v1/responses",
     "anthropic": "/v1/messages",
-    "azure": "/v1/responses",
+    "azure": "/openai/v1/responses",
+    "bedrock": "/openai/v1/chat/completions",
+    "openrouter": "/api/v1/chat/completions",
 }
 
 
@@ -77,6 +82,60 @@ def test_a_typed_output_with_tools_is_enforced_only_once_they_are_put_away(provi
 def test_an_output_that_is_no_object_works(provider, kind, text, value):
     assert provider.run(text, output=kind).output == value
     assert bool(schema_of(provider.requests[0])) == (provider.provider == "ollama")
+
+
+def test_nothing_is_sent_that_the_service_is_known_to_refuse(provider):
+    def now() -> str:
+        return ""
+
+    llm = provider.llm(temperature=0.5, max_tokens=500, reasoning="high")
+    replies = [tool_call("now"), tool_call("add", a=1, b=2)], '{"total": 3}'
+    result = provider.run(*replies, tools=[now, provider.add], output=Sum, max_rounds=1, llm=llm)
+    assert result.output == Sum(total=3) and len(provider.requests) == 2
+
+
+EFFORTS = {
+    "ollama": ({"think": "low"}, {"think": False}),
+    "anthropic": ({"output_config": {"effort": "low"}}, {"thinking": {"type": "disabled"}}),
+    **dict.fromkeys(
+        ("openai", "azure", "openrouter"), ({"reasoning": {"effort": "low"}}, {"reasoning": {"effort": "none"}})
+    ),
+}
+
+
+def test_the_reasoning_effort_is_said_in_each_services_way(provider):
+    for level in ("low", "none", None):
+        assert provider.run(llm=provider.llm(reasoning=level)).output == "ok"
+    low, none, unset = provider.requests
+    expected = EFFORTS.get(provider.provider, ({"reasoning_effort": "low"}, {"reasoning_effort": "none"}))
+    assert (low, none) == (unset | expected[0], unset | expected[1])
+    assert not unset.keys() & (expected[0] | expected[1])
+
+
+def test_headers_and_a_key_from_a_function_go_with_each_request(provider):
+    keys = iter(["first-token", "second-token"])
+    llm = provider.llm(api_key=lambda: next(keys), headers={"X-Team": "search"})
+    provider.run(tool_call("add", a=1, b=2), "3", tools=provider.add, llm=llm)
+    sent = [(request.headers["Authorization"], request.headers["X-Team"]) for request in provider.requests]
+    assert sent == [("Bearer first-token", "search"), ("Bearer second-token", "search")]
+
+
+def test_each_request_begins_with_the_one_before_it_as_caches_need(provider):
+    provider.run(*(tool_call("add", a=n, b=n) for n in range(3)), "Done", tools=provider.add)
+    prompts = []
+    for request in provider.requests:
+        prompt = json.dumps([request["tools"], request.get("system"), request.get("messages") or request["input"]])
+        prompts.append(prompt.replace(', "cache_control": {"type": "ephemeral"}', "").removesuffix("]]"))
+    assert len(prompts) == 4 and all(later.startswith(earlier) for earlier, later in pairwise(prompts))
+
+
+@pytest.mark.parametrize("reply", [error(401, "Bad key."), error(429, "Check your plan.", code="insufficient_quota")])
+def test_a_refused_key_or_a_spent_quota_makes_the_model_unavailable(at, reply):
+    for name in PROVIDERS:
+        service = at(name)
+        service.run(reply)
+        assert isinstance(service.error.__cause__, ModelUnavailable)
+    assert len(service.requests) == len(PROVIDERS)
 
 
 def test_a_cut_off_reply_is_not_an_answer(provider):

@@ -6,9 +6,10 @@ import sys
 import pytest
 
 from microcrew import LLM, ConfigError
+from microcrew.models import changes
 from microcrew.models.client import Models
-from microcrew.models.providers import ollama_url
-from tests.model_server import error
+from microcrew.models.providers import PROVIDERS, Provider, ollama_url
+from tests.model_server import error, tool_call
 
 
 @pytest.mark.parametrize(
@@ -27,6 +28,16 @@ from tests.model_server import error
         ("openai:some/model", "OPENAI_API_KEY", "OPENAI_BASE_URL", "/v1", "/v1/responses"),
         ("anthropic:some/model", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "", "/v1/messages"),
         ("ollama:some/model", "OLLAMA_API_KEY", "OLLAMA_HOST", "", "/api/chat"),
+        ("azure:some/model", "AZURE_OPENAI_API_KEY", "AZURE_OPENAI_ENDPOINT", "/", "/openai/v1/responses"),
+        (
+            "azure:some/model",
+            "AZURE_OPENAI_API_KEY",
+            "AZURE_OPENAI_ENDPOINT",
+            "/openai/deployments/mine/chat/completions?api-version=2024-12-01-preview",
+            "/openai/v1/responses",
+        ),
+        ("bedrock:some/model", "AWS_BEARER_TOKEN_BEDROCK", "AWS_REGION", "/openai/v1", "/openai/v1/chat/completions"),
+        ("openrouter:some/model", "OPENROUTER_API_KEY", "OPENROUTER_BASE_URL", "/api/v1", "/api/v1/chat/completions"),
     ],
 )
 def test_a_providers_variables_are_read_at_each_run(at, monkeypatch, llm, key, address, suffix, path):
@@ -38,6 +49,36 @@ def test_a_providers_variables_are_read_at_each_run(at, monkeypatch, llm, key, a
         request = service.requests[-1]
         assert (request.path, request["model"]) == (path, "some/model")
         assert request.headers["Authorization"] == f"Bearer {value}"
+
+
+@pytest.mark.parametrize(
+    ("model", "endpoint"), [("openai.gpt-oss-120b-1:0", "chat/completions"), ("openai.gpt-5.5", "responses")]
+)
+def test_bedrocks_address_is_made_from_the_region(monkeypatch, model, endpoint):
+    monkeypatch.setenv("AWS_REGION", "eu-west-1")
+    (route,) = Models().chain(f"bedrock:{model}")  # and no run, which would reach Bedrock
+    assert route.address.endpoint == f"https://bedrock-runtime.eu-west-1.amazonaws.com/openai/v1/{endpoint}"
+    assert route.model == model
+
+
+@pytest.mark.parametrize(
+    ("llm", "lacking"),
+    [("azure:mine", "AZURE_OPENAI_ENDPOINT"), ("bedrock:some", "AWS_REGION"), ("openrouter:a/b", "OPENROUTER_API_KEY")],
+)
+def test_a_variable_that_a_provider_needs_is_named(llm, lacking):
+    with pytest.raises(ConfigError, match=lacking):
+        Models().check([llm])
+
+
+def test_a_provider_is_added_by_one_row(at, monkeypatch):
+    service = at()
+    row = Provider("acme", service.server.url, key_variables=("ACME_API_KEY",), habits=(changes.NO_SYSTEM,))
+    monkeypatch.setitem(PROVIDERS, row.name, row)
+    with pytest.raises(ConfigError, match="ACME_API_KEY"):
+        service.run(llm="acme:large")
+    monkeypatch.setenv("ACME_API_KEY", "acme-key")
+    assert service.run(tool_call("add", a=1, b=2), "3", tools=service.add, llm="acme:large").output == "3"
+    assert service.requests[0]["messages"][0]["role"] == "user"
 
 
 def test_with_no_model_given_the_variable_comes_before_groqs_default(at, default_model, monkeypatch):

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import math
-import re
 import time
 
 from microcrew.models.failures import Failure
 from microcrew.models.route import Route
 from microcrew.models.trimming import largest_part
 from microcrew.records.messages import ModelRequest
-
-BLIND = "This model can't see pictures. Give the agent that gets them a vision model, with llm=."
 
 
 def advice(failure: Failure, route: Route, request: ModelRequest, has_spare: bool) -> str:
@@ -38,8 +35,8 @@ def advice(failure: Failure, route: Route, request: ModelRequest, has_spare: boo
             return f"Check {route.credentials.variable or 'LLM(..., api_key=...)'}, and what it may use."
         case "no_tools":
             return 'Leave tool_protocol at "auto", or set it to "text", to describe the tools in the prompt.'
-        case "attachment" if re.search(r"support|multi.?modal|must be a string|expected .?text|vision", failure.said):
-            return BLIND
+        case "blind":
+            return "This model can't see pictures. Give the agent that gets them a vision model, with llm=."
         case "attachment":
             return "Check that the attached file opens, and is within this service's limits on size and number."
         case "policy":

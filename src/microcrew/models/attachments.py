@@ -32,11 +32,12 @@ def _pages(document: Attachment) -> int:
 
 
 class Documents:
-    """Which PDFs one model gets as text."""
+    """Which PDFs one model gets as text, and whether it gets the pictures that tools return."""
 
     def __init__(self, reads_pdfs: bool) -> None:
         self._reads_pdfs = reads_pdfs
         self._refused: set[str] = set()
+        self._sees = True
 
     def refuse(self, request: ModelRequest) -> bool:
         """Send this request's PDFs as text from now on. False if that changes nothing."""
@@ -44,13 +45,24 @@ class Documents:
         self._refused |= whole
         return self._reads_pdfs and bool(whole)
 
+    def leave_out_of_results(self, request: ModelRequest) -> bool:
+        """Send results without their pictures from now on. False if the task has one, since it is about that."""
+        if {message.role for message in request.messages if message.attachments} != {"tool"}:
+            return False
+        self._sees = False
+        return True
+
     async def readable(self, request: ModelRequest) -> ModelRequest:
         """The request, with pages in place of each PDF that the service does not take."""
         messages, task = list(request.messages), request.task
         for position, message in enumerate(messages):
-            if not (message.attachments and any(map(self._as_text, message.attachments))):
+            if not message.attachments:
                 continue
             text, attachments = await self._unpacked(message)
+            if attachments and message.role == "tool" and not self._sees:
+                text, attachments = f"{text}\n\n[The pictures are left out, since you can't see them.]", ()
+            if not text:
+                continue
             messages[position] = replace(message, content=message.content + text, attachments=attachments)
             if task and task.position == position:
                 task = replace(task, text=task.text + text)

@@ -95,7 +95,7 @@ class Models:
                 failure = error  # what is raised outside this block has no chain, in which a key could hide
             failed[failure.kind] += 1
             count, reason = failed[failure.kind], str(failure).rstrip(".")
-            if another_way := _another_way(route, readable, failure, count):
+            if another_way := _another_way(route, readable, failure, count, has_spare):
                 notify(Retrying, route.name, f"{reason}. {another_way}")
             elif count > min(RETRIES.get(failure.kind, 0), RETRIES_BEFORE_FALLBACK if has_spare else math.inf):
                 break
@@ -114,13 +114,15 @@ class Models:
         raise _ERRORS.get(failure.kind, ModelError)(message)
 
 
-def _another_way(route: Route, request: ModelRequest, failure: Failure, count: int) -> str:
+def _another_way(route: Route, request: ModelRequest, failure: Failure, count: int, has_spare: bool) -> str:
     """Change how the next turn is taken, if that can mend a failure, and say how."""
     if failure.kind == "no_tools" and route.llm.tool_protocol == "auto" and count == 1:
         route.account.has_tools = False
         return "Going on with the tools described in the prompt."
-    if failure.kind in ("attachment", "overflow") and route.documents.refuse(request):
+    if failure.kind in ("attachment", "blind", "overflow") and route.documents.refuse(request):
         return "Going on with the text of each PDF."
+    if failure.kind == "blind" and not has_spare and route.documents.leave_out_of_results(request):
+        return "Going on without the pictures that tools returned, since it can't see."
     if failure.kind == "overflow" and (cut := route.cuts.cut(request, failure.sizes, route.llm.max_tokens, count)):
         return f"Trimmed {cut} from tool results, oldest first."
     return ""

@@ -94,7 +94,7 @@ class Exchange:
         return body_of(self.route, self.request, self.extra, needed, self.cap.tokens, self.deltas is not None)
 
     def _change_for(self, failure: Failure, refused: bytes) -> Change | None:
-        if failure.kind not in ("fatal", "transient", "missing", "attachment", "rejected"):
+        if failure.kind not in ("fatal", "transient", "missing", "attachment", "blind", "rejected"):
             return None
         for change in changes.suggested_by(failure.said):
             concerns_it = failure.kind != "rejected" or change is changes.CALLS_AS_TEXT

@@ -24,6 +24,7 @@ Kind = Literal[
     "cut_off",  # likewise, since the cap cut it off
     "no_tools",  # the model has no native tool calls
     "attachment",  # a picture or a PDF was refused
+    "blind",  # likewise, since the model takes none
     "policy",  # its content was refused
     "missing",  # no such model
     "denied",  # a bad key
@@ -52,6 +53,10 @@ _SIGNS: dict[Kind, str] = {
 _ABOUT_AN_ATTACHMENT = (
     r"^(?!50[234]|.*(model_not_found|does not exist|not found))"
     r".*(image|\bvision|multi.?modal|content\W* must be a string|content (part|block)|\bfile|pdf|document)"
+)
+_SIGNS_OF_BLINDNESS = (
+    r"^(?!.*(format|mime|media.type|animated|too large|exceed|maximum))"
+    r".*(support|multi.?modal|must be a string|expected .?text|vision|image input)"
 )
 
 
@@ -123,7 +128,7 @@ def _kind(said: str, delay: float | None, written: str, has_attachments: bool) -
     if kind == "rejected" and "json_validate_failed" in said and not written:  # all its tokens went on reasoning
         return "cut_off"
     if kind in ("fatal", "missing", "transient") and has_attachments and re.search(_ABOUT_AN_ATTACHMENT, said):
-        return "attachment"
+        return "blind" if re.search(_SIGNS_OF_BLINDNESS, said) else "attachment"
     return kind
 
 

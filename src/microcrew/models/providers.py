@@ -47,7 +47,7 @@ class Provider:
     placeholder_signature: Any = None  # for a call that another model made, if it insists on one
     think_tag: str = ""  # around reasoning that it leaves in the text, beside the usual ones
     reads_pdfs: bool = False
-    sees: bool = True  # False if none of its models takes pictures
+    sees: bool = True  # False if it is known to take no pictures
 
     when_missing: str = ""  # advice for a model that it does not have
     when_down: str = ""
@@ -88,6 +88,8 @@ def _bedrock_url(region: str) -> str:
     return region
 
 
+_BLIND_MODELS = {"gpt-oss": {"sees": False}}
+
 DEFAULT = Provider(  # takes a name with no prefix
     "groq",
     "https://api.groq.com",
@@ -96,6 +98,7 @@ DEFAULT = Provider(  # takes a name with no prefix
     url_variables=("GROQ_BASE_URL",),
     default_model="openai/gpt-oss-120b",
     seller="groq",
+    other_models=_BLIND_MODELS,
     sdk="groq.AsyncGroq",
     habits=(changes.NO_STREAM_OPTIONS, changes.NO_EMPTY_REQUIRED, changes.NO_ECHO, changes.COMPLETION_TOKENS),
     strict_schemas=True,
@@ -139,6 +142,7 @@ _ROWS = (
         url_variables=("CEREBRAS_BASE_URL",),
         default_model="gpt-oss-120b",
         seller="cerebras",
+        other_models=_BLIND_MODELS,
         habits=(changes.NO_ECHO,),
         strict_schemas=True,
     ),

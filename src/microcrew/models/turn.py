@@ -8,7 +8,6 @@ from typing import Any
 
 from microcrew import bridge
 from microcrew.models import text_protocol
-from microcrew.models.advice import BLIND
 from microcrew.models.attachments import attached
 from microcrew.models.deltas import Deltas
 from microcrew.models.exchange import Exchange, Notify, with_discarded
@@ -16,7 +15,6 @@ from microcrew.models.failures import Failure
 from microcrew.models.llm import StandIn
 from microcrew.models.route import Route
 from microcrew.models.written_calls import tidy
-from microcrew.records.errors import ModelError
 from microcrew.records.events import Retrying, TextDelta
 from microcrew.records.messages import Message, ModelRequest, Reply
 
@@ -32,7 +30,7 @@ class Turn:
     async def reply(self) -> Reply:
         route, by_text = self.route, self.route.by_text
         if not route.provider.sees and attached(self.request):
-            raise ModelError(f"{route.name} was given a picture, or a PDF with a scanned page. {BLIND}")
+            raise Failure("blind", "was given a picture, or a PDF with a scanned page")
         try:
             reply = await (self._by_text() if by_text else self._natively())
         except Failure as failure:

@@ -76,7 +76,7 @@ def _written_calls(text: str, request: ModelRequest) -> tuple[str, tuple[ToolCal
     if _MARKUP.search(text) and (tagged := _tagged_calls(as_plain_calls(text, request.tools), tools)):
         return tagged
     calls, rest = _calls_at(text, 0)
-    names_tools = calls and all(_letters(call.name) in tools or _letters(call.name) == "json" for call in calls)
+    names_tools = calls and all(_letters(c.name) in {*tools, "json"} or _is_the_answer(c, request) for c in calls)
     if not (tools and names_tools) or (rest and not rest.startswith(("Observation", "<"))):
         return text, ()
     return (text, ()) if _is_plain_json(text, request) else ("", calls)

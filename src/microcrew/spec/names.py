@@ -58,10 +58,14 @@ class Names:
     def llm(self, spec: str | LLMSpec) -> LLM:
         folder = self.trusted("llm")
         settings = {"model": spec} if isinstance(spec, str) else spec.model_dump()
-        variable = settings.pop("api_key_env", None)
+        if variable := settings.pop("api_key_env", None):
+            settings["api_key"] = FromEnvironment(variable)
+        secret = {name: FromEnvironment(variable) for name, variable in settings.pop("headers_env", {}).items()}
+        if secret and isinstance(settings["headers"], dict | None):
+            settings["headers"] = (settings["headers"] or {}) | secret
         if settings["model"].startswith("local:") and os.path.exists(file := folder / settings["model"][6:]):
             settings["model"] = f"local:{file}"
-        return LLM(api_key=FromEnvironment(variable), **settings) if variable else LLM(**settings)
+        return LLM(**settings)
 
     def tools(self, entry: str | dict[str, Any]) -> list[Any]:
         """The tools of one entry: a name, or names with their settings."""

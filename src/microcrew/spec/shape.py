@@ -78,6 +78,11 @@ class LLMSpec(_Spec):
     max_tokens: int | None = Field(None, ge=1)
     timeout: float | None = Field(None, gt=0)
     tool_protocol: Literal["auto", "native", "text"] = "auto"
+    reasoning: Literal["none", "low", "medium", "high"] | None = None
+    extra: dict[str, Any] | None = None
+    headers: Any = None  # `LLM` checks them, since its errors show no value
+    headers_env: dict[str, Word] = {}  # by a header's name, the variable that holds its value
+    price: list[float] | None = None
 
 
 def _text_or(kind: Any) -> Any:
