@@ -1,19 +1,20 @@
-"""`Remote`: a served crew, as a node or a tool."""
+"""`Remote`: a served crew or an A2A agent, as a node or a tool."""
 
 from __future__ import annotations
 
 import contextvars
 import json
 import re
-from typing import Any
+from typing import Any, Literal
 
 from microcrew.engine import prompts
 from microcrew.engine.calls import AskPerson, RunTool
 from microcrew.engine.scope import Scope, Upstream
 from microcrew.graph.node import Node
 from microcrew.models import transport
-from microcrew.records.codec import as_text, clip, jsonable
-from microcrew.records.errors import ConfigError, NodeError, describe
+from microcrew.records.attachment import Attachment
+from microcrew.records.codec import as_text, clip, jsonable, with_attachments
+from microcrew.records.errors import ConfigError, NodeError, describe, require
 from microcrew.records.events import ToolStarted
 from microcrew.tools.tool import Tool
 
@@ -25,15 +26,29 @@ _BODY = {"type": "object", "properties": {"body": {"type": "object"}}, "required
 class Remote(Node):
     """The crew that is served at `url`. It gets what an agent in its place would see, and its questions are ours.
 
+    With `protocol="a2a"`, it is anyone's A2A agent, whose card is under `url`.
     `description` tells a model what it is for, as a tool. The attribute `timeout` limits each call, in seconds.
     """
 
     kind = "remote"
     timeout: float | None = 900.0
 
-    def __init__(self, name: str, url: str, *, description: str = "", token: str | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        url: str,
+        *,
+        description: str = "",
+        token: str | None = None,
+        protocol: Literal["microcrew", "a2a"] = "microcrew",
+    ) -> None:
         if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", str(url)):
             raise ConfigError(f"Give {name!r} a url such as http://127.0.0.1:8080, and any secret as token=.")
+        if protocol not in ("microcrew", "a2a"):
+            raise ConfigError(f'{name!r} has protocol={protocol!r}. Give "a2a", or leave it out for a served crew.')
+        if protocol == "a2a":
+            require("a2a.client", "a2a")
+        self.protocol = protocol
         self.url, self.description, self._token = url.rstrip("/"), description, (token or "").strip()
         super().__init__(name)
 
@@ -41,7 +56,8 @@ class Remote(Node):
         return self.description or super().tool_description()
 
     def toolset(self) -> dict[str, Tool]:
-        return {"http": Tool("http", self.tool_description(), _BODY, self._post, timeout=self.timeout)}
+        send = self._send_by_a2a if self.protocol == "a2a" else self._post
+        return {"http": Tool("http", self.tool_description(), _BODY, send, timeout=self.timeout)}
 
     def definition(self) -> dict[str, Any]:
         return {"timeout": self.timeout}
@@ -55,7 +71,7 @@ class Remote(Node):
             async with scope.slot.lent():
                 answer = await scope.perform(AskPerson(scope.path, question["text"], question["approval"]))
             run = await self._call(scope, calls, {"run_id": run["run_id"], "answers": {question["id"]: answer}})
-        return run["output"]
+        return with_attachments(run["output"])
 
     async def _call(self, scope: Scope, number: int, body: dict[str, Any]) -> Any:
         use = RunTool(scope.path, "http", {"body": body}, f"call_{number}", tool=self.toolset()["http"])
@@ -70,10 +86,7 @@ class Remote(Node):
         import aiohttp
 
         tls = transport.trusted() if self.url.startswith("https") else True
-        headers = {
-            HOPS_HEADER: str(hops.get() + 1),
-            **({"Authorization": f"Bearer {self._token}"} if self._token else {}),
-        }
+        headers = self._headers()
         try:
             # A connection for each call: a kept one that the other side has closed would fail it for nothing.
             async with (
@@ -86,6 +99,21 @@ class Remote(Node):
             raise NodeError(
                 f"{self.url} could not be reached ({cause}). Check that the crew is served there."
             ) from None
+
+    async def _send_by_a2a(self, body: dict[str, Any]) -> Any:
+        from microcrew.a2a.client import send
+
+        said = list(body["answers"].values()) if "answers" in body else _as_one_message(body)
+        try:
+            return await send(self.url, self._headers(), said, body.get("run_id", {}))
+        except NodeError as error:
+            raise NodeError(f"the A2A agent at {self.url} failed: {self._safe(str(error))}") from None
+
+    def _headers(self) -> dict[str, str]:
+        headers = {HOPS_HEADER: str(hops.get() + 1)}
+        if self._token:
+            headers["Authorization"] = f"Bearer {self._token}"
+        return headers
 
     def _read(self, status: int, text: str) -> Any:
         try:
@@ -112,8 +140,20 @@ def _inputs(scope: Scope, upstream: Upstream) -> dict[str, Any]:
         if whens and not any(callable(when.test) for when in whens):
             outputs[place] = None  # an output that only chose this node, by equalling a value, says nothing to it
     sections = prompts.unmentioned(scope) + prompts.handed_on(outputs) + scope.environment.earlier
-    shown = prompts.as_shown(sections, [])
+    attachments: list[Attachment] = []
+    shown = prompts.as_shown(sections, attachments)
     inputs = dict(scope.environment.inputs)
     if shown:
         inputs["message"] = prompts.context(shown) if len(shown) > 1 else shown[0][1]
+    if attachments:
+        inputs["message"] = [inputs["message"], *attachments]
     return inputs
+
+
+def _as_one_message(body: dict[str, Any]) -> list[Any]:
+    """The earlier turns and the `message`. The run's other inputs are not for a stranger's agent."""
+    if "message" not in body["inputs"]:
+        raise NodeError("there is nothing to send. Run the crew with a message, or put a node before this one.")
+    turns = [(turn["role"], turn["content"]) for turn in body["history"]]
+    earlier = [f"The conversation so far:\n{prompts.context(turns)}\n"] if turns else []
+    return [*earlier, body["inputs"]["message"]]

@@ -118,7 +118,7 @@ def test_a_run_that_is_stopped_or_fails_is_tried_again_without_a_second_refund(s
     shop.open = True
     press(page, "Try again")
     expect(replies(page).last).to_contain_text("no credit")
-    press(page, "Try again")
+    send(page, "refund")
     expect(replies(page).last).to_have_text("Refunded.")
     assert shop.refunded == [1]
 

@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from microcrew.crew import Crew
 from microcrew.records.codec import problems
 from microcrew.records.errors import GraphError, MicrocrewError, StoreError
+from microcrew.serve.a2a import a2a_routes
 from microcrew.serve.chat import chat_routes
 from microcrew.serve.guard import Guard, Identify, refusal
 from microcrew.serve.page import page_routes
@@ -41,7 +42,7 @@ def make_app(crew: Crew, token: str, identify: Identify | None) -> FastAPI:
     for kind in (HTTPException, RequestValidationError, MicrocrewError):
         app.add_exception_handler(kind, _explain)
     authorize_button = [Depends(HTTPBearer(auto_error=False))] if app.state.is_guarded else []
-    for routes in (conversation_routes, run_routes, chat_routes, page_routes):
+    for routes in (conversation_routes, run_routes, chat_routes, a2a_routes, page_routes):
         app.include_router(routes(service), dependencies=authorize_button)
 
     @app.get("/health")

@@ -30,11 +30,11 @@ MAX_UPLOAD = 32 * 2**20  # bytes, on the routes that take attachments
 MAX_HOPS = 5
 MAX_ID = 255  # characters, of a user's id or an Idempotency-Key
 OPEN = ("/", "/health", "/docs", "/openapi.json")
-UPLOADS = ("/runs", "/v1/chat/completions")
+UPLOADS = ("/runs", "/v1/chat/completions", "/a2a")
 
 Identify = Callable[[Request], Any]
 
-_ENCODED_FILE = re.compile(rb";base64,[\w+/=\\]+")
+_ENCODED_FILE = re.compile(rb'(;base64,|"(raw|bytes)": ?")[\w+/=\\]+')  # in a data URL, or an A2A part
 
 
 async def caller_of(request: Request) -> Caller:

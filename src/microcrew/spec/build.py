@@ -116,7 +116,7 @@ class _Builder:
             return Human(spec.name, spec.human, output=self.output(spec, closed))
         from microcrew.remote import Remote
 
-        settings = spec.model_dump(include={"name", "description", "token_env"}, exclude_none=True)
+        settings = spec.model_dump(include={"name", "description", "token_env", "protocol"}, exclude_none=True)
         with _at("remote"):
             remote: Node = self.names.make(Remote, {"url": spec.remote, **settings}, "remote")
         return remote

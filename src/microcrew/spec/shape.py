@@ -156,6 +156,7 @@ class RemoteSpec(NodeSpec):
     remote: Word
     description: str = ""
     token_env: Word | None = None
+    protocol: Literal["microcrew", "a2a"] = "microcrew"
 
 
 def _kind(node: Any) -> str:

@@ -4,6 +4,7 @@ const $ = (id) => document.getElementById(id);
 const copyOf = (id) => $(id).content.firstElementChild.cloneNode(true);
 const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, seconds * 1000));
 const newId = () => crypto.getRandomValues(new BigUint64Array(2)).join("-"); // randomUUID needs HTTPS
+const wasCutShort = (turn) => ["failed", "cancelled", "interrupted"].includes(turn?.end?.status);
 
 const PLACE = `microcrew ${location.pathname}`;
 let chat = { token: "", owner: null, session: newId(), turns: [] };
@@ -126,7 +127,7 @@ function showControls() {
   const question = last?.end?.question;
   $("hint").hidden = Boolean(last);
   $("approve").hidden = $("refuse").hidden = !question?.approval;
-  $("again").hidden = !["failed", "cancelled", "interrupted"].includes(last?.end?.status);
+  $("again").hidden = !wasCutShort(last);
   $("stop").hidden = !(isBusy && last?.run);
   $("send").disabled = isBusy;
   $("message").placeholder = question?.approval ? "Or say why not" : question ? "Your answer" : "Message";
@@ -237,8 +238,13 @@ function begin(said, path, body) {
 
 function say(said, answer = said) {
   const last = chat.turns.at(-1);
-  if (last?.end.question) begin(said, `runs/${last.run}/answers`, { answers: { [last.end.question.id]: answer } });
-  else begin(said, "runs", { inputs: said, session_id: chat.session });
+  if (last?.end.question) {
+    begin(said, `runs/${last.run}/answers`, { answers: { [last.end.question.id]: answer } });
+  } else if (wasCutShort(last) && chat.turns.find((turn) => turn.run === last.run).said === said) {
+    begin(said, "runs", { run_id: last.run }); // so that what the run has done is not done again
+  } else {
+    begin(said, "runs", { inputs: said, session_id: chat.session });
+  }
 }
 
 $("compose").onsubmit = (event) => {

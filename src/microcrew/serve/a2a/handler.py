@@ -1,0 +1,181 @@
+"""A2A's methods as orders to the service. The SDK reads and writes the wire; the runs are the only state."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from a2a import types
+from a2a.server.context import ServerCallContext
+from a2a.server.request_handlers import RequestHandler, validate_request_params
+from a2a.server.routes import create_jsonrpc_routes
+from a2a.utils import errors
+from fastapi import Request, Response
+from starlette.exceptions import HTTPException
+
+from microcrew.a2a.parts import values_of
+from microcrew.records.attachment import Attachment
+from microcrew.records.errors import GraphError, StoreError
+from microcrew.serve.a2a.tasks import Update, as_task, ended, updates
+from microcrew.serve.answer import speakers_of
+from microcrew.serve.forms import decode_attachments
+from microcrew.serve.guard import caller_of
+from microcrew.serve.job import Job
+from microcrew.serve.ledger import StoreLedger
+from microcrew.serve.orders import Caller, Order, Wish, as_answer, digest
+from microcrew.serve.service import Service, log
+
+MAX_CONTEXT_ID = 200  # characters, as of any session's id
+ERRORS = {404: errors.TaskNotFoundError, 409: errors.UnsupportedOperationError, 422: errors.InvalidParamsError}
+
+
+async def respond(service: Service, request: Request) -> Response:
+    handler = Handler(service, await caller_of(request))
+    (route,) = create_jsonrpc_routes(handler, "/a2a", enable_v0_3_compat=True, shutdown_grace_period=4)
+    response: Response = await route.endpoint(request)
+    return response
+
+
+class Handler(RequestHandler):
+    """Answers one request of one caller."""
+
+    def __init__(self, service: Service, caller: Caller) -> None:
+        self._service, self._caller = service, caller
+
+    @validate_request_params
+    async def on_message_send(self, params: types.SendMessageRequest, context: ServerCallContext) -> types.Task:
+        with _as_protocol_errors():
+            job = await self._start(params, deltas=False)
+            if params.configuration.return_immediately:
+                return await self._task(job)
+            return as_task(await ended(job, self._service.follow(job)), self._caller)
+
+    @validate_request_params
+    async def on_message_send_stream(
+        self, params: types.SendMessageRequest, context: ServerCallContext
+    ) -> AsyncGenerator[Update]:
+        with _as_protocol_errors():
+            async for update in self._updates(await self._start(params, deltas=True)):
+                yield update
+
+    @validate_request_params
+    async def on_subscribe_to_task(
+        self, params: types.SubscribeToTaskRequest, context: ServerCallContext
+    ) -> AsyncGenerator[Update]:
+        with _as_protocol_errors():
+            async for update in self._updates(await self._open_task(params.id, errors.UnsupportedOperationError)):
+                yield update
+
+    @validate_request_params
+    async def on_get_task(self, params: types.GetTaskRequest, context: ServerCallContext) -> types.Task:
+        with _as_protocol_errors():
+            return await self._task(await self._service.known(self._caller, params.id))
+
+    @validate_request_params
+    async def on_cancel_task(self, params: types.CancelTaskRequest, context: ServerCallContext) -> types.Task:
+        with _as_protocol_errors():
+            await self._open_task(params.id, errors.TaskNotCancelableError)
+            return await self._task(await self._service.cancel(self._caller, params.id))
+
+    async def on_list_tasks(self, params: Any, context: ServerCallContext) -> NoReturn:
+        raise errors.UnsupportedOperationError("Tasks are not listed. Keep a task's id, and call GetTask.")
+
+    async def on_get_extended_agent_card(self, params: Any, context: ServerCallContext) -> NoReturn:
+        raise errors.UnsupportedOperationError("There is no extended card. The public one says it all.")
+
+    async def _refuse_push(self, params: Any, context: ServerCallContext) -> NoReturn:
+        raise errors.PushNotificationNotSupportedError
+
+    on_create_task_push_notification_config = on_delete_task_push_notification_config = _refuse_push
+    on_get_task_push_notification_config = on_list_task_push_notification_configs = _refuse_push
+
+    async def _start(self, params: types.SendMessageRequest, deltas: bool) -> Job:
+        """A message's id is its Idempotency-Key. Clients are not all careful with it, so its content counts too."""
+        message = params.message
+        if params.configuration.HasField("task_push_notification_config"):
+            raise errors.PushNotificationNotSupportedError
+        if len(message.context_id) > MAX_CONTEXT_ID:
+            raise errors.InvalidParamsError(f"A contextId has at most {MAX_CONTEXT_ID} characters.")
+        inputs = _inputs(message)
+        content = [message.context_id, message.task_id, inputs]
+        key = self._caller.key or digest("a2a", message.message_id, content)
+        caller = replace(self._caller, key=key)
+        if message.task_id:
+            wish = await self._answering(message, inputs)
+        else:
+            wish = self._asking(message.context_id or digest(key), inputs)
+        return await self._service.start(caller, replace(wish, content=content, waits=False, deltas=deltas))
+
+    def _asking(self, context_id: str, inputs: dict[str, Any]) -> Wish:
+        async def decide() -> Order:
+            return Order(inputs)
+
+        return Wish(decide, session=None if self._caller.hops else self._caller.stored_session(context_id))
+
+    async def _answering(self, message: types.Message, inputs: dict[str, Any]) -> Wish:
+        arrived = time.time()
+
+        async def decide() -> Order:
+            job = await self._service.known(self._caller, message.task_id)
+            # What was sent before a question was asked was not meant for it.
+            if not (job.end and job.questions and job.end.time <= arrived):
+                raise HTTPException(409, "That task waited for no answer. Leave out the taskId to begin another.")
+            return Order(earlier=job, answers={job.questions[0].id: as_answer(inputs.get("message"))})
+
+        job = await self._service.known(self._caller, message.task_id)
+        if job.session and message.context_id not in ("", self._caller.session_id(job)):
+            raise errors.InvalidParamsError("That task belongs to another context. Leave out the contextId.")
+        return Wish(decide, session=job.session)
+
+    def _updates(self, job: Job) -> AsyncGenerator[Update]:
+        return updates(job, self._caller, self._service.follow(job), speakers_of(self._service.crew))
+
+    async def _task(self, job: Job) -> types.Task:
+        """A run that another replica is about to take over has not ended."""
+        ledger = self._service.ledger
+        if job.status == "interrupted" and isinstance(ledger, StoreLedger):
+            is_orphan = job.run_id in await ledger.orphans()
+            job = replace(job, status="running") if is_orphan else await self._service.known(self._caller, job.run_id)
+        return as_task(job, self._caller)
+
+    async def _open_task(self, task_id: str, refusal: type[errors.A2AError]) -> Job:
+        job = await self._service.known(self._caller, task_id)
+        state = (await self._task(job)).status.state
+        if state not in (types.TaskState.TASK_STATE_WORKING, types.TaskState.TASK_STATE_INPUT_REQUIRED):
+            raise refusal(f"The task has ended ({job.status}). GetTask says how.")
+        return job
+
+
+def _inputs(message: types.Message) -> dict[str, Any]:
+    """Text and files are the input `message`, and the fields of a JSON object are inputs of their own."""
+    try:
+        values = values_of(message.parts, "\n")
+    except GraphError as error:
+        raise errors.ContentTypeNotSupportedError(str(error)) from None
+    objects = [decode_attachments(value) for value in values if isinstance(value, dict)]
+    inputs = {name: field for fields in objects if isinstance(fields, dict) for name, field in fields.items()}
+    said = [value for value in values if not isinstance(value, dict) and value != ""]
+    if said:
+        inputs["message"] = said[0] if len(said) == 1 and not isinstance(said[0], Attachment) else said
+    if not inputs:
+        raise errors.InvalidParamsError("The message is empty. Send text, a file, or an object of inputs.")
+    return inputs
+
+
+@contextmanager
+def _as_protocol_errors() -> Iterator[None]:
+    """What the protocol has no word for, such as 429, stays an HTTP status."""
+    try:
+        yield
+    except GraphError as error:
+        raise errors.InvalidParamsError(str(error)) from None
+    except StoreError as error:
+        log.error("%s", error)
+        raise HTTPException(503, "The store can't be used; the service's log says why. Try again shortly.") from None
+    except HTTPException as error:
+        if error.status_code in ERRORS:
+            raise ERRORS[error.status_code](error.detail) from None
+        raise
