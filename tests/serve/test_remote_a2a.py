@@ -18,6 +18,7 @@ from microcrew import Agent, Attachment, ConfigError, Crew, Map, Remote, RunErro
 from microcrew.testing import ScriptedLLM, call
 from tests.documents import picture
 from tests.serve.serving import booking, crew_of, eventually, listening, recall, served
+from tests.temporal.cluster import dev_server, worker_thread
 
 
 class Stranger(AgentExecutor):
@@ -235,3 +236,10 @@ def test_a_picture_reaches_a_served_crew_and_comes_back(serve, protocol):
     with Crew(verbose=False) as crew:
         step(lambda: Attachment(picture()), name="draw") >> Remote("Far", serve(far).url, protocol=protocol)
     assert crew.run().output == Attachment(picture())
+
+
+@pytest.mark.slow
+def test_it_asks_and_is_answered_on_temporal(stranger, program):
+    crew = calling(stranger().url, on_question=lambda _: "Oslo")
+    with dev_server(program("temporal")) as engine, worker_thread(crew, engine):
+        assert crew.run("ask", engine=engine).output == "You said Oslo"
