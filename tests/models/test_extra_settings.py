@@ -102,7 +102,7 @@ llm:
   base_url: {model_server.url}
   temperature: 0
   reasoning: none
-  extra: {{seed: 7, temperature: null}}
+  extra: {{seed: 7, temperature: null, user: "7", options: [True, 0.5, no]}}
   headers: {{X-Team: search}}
   headers_env: {{X-Gateway: GATEWAY_KEY}}
   price: [3, 15]
@@ -114,6 +114,7 @@ agents:
     assert Crew.from_yaml(tmp_path / "crew.yaml").run().usage.cost == pytest.approx(0.0045)
     (request,) = model_server.requests
     assert (request["reasoning_effort"], request["seed"], "temperature" in request) == ("none", 7, False)
+    assert (request["user"], request["options"]) == ("7", [True, 0.5, "no"])
     assert (request.headers["X-Team"], request.headers["X-Gateway"]) == ("search", "very-secret")
 
 
@@ -122,7 +123,7 @@ def test_a_bad_setting_in_yaml_is_refused_with_its_line(tmp_path, line):
     (tmp_path / "crew.yaml").write_text(
         f"agents: [{{name: A, task_description: Go.}}]\nllm:\n  model: groq\n  {line}\n"
     )
-    with pytest.raises(ConfigError, match=rf"line \d.*{line.partition(':')[0]}") as raised:
+    with pytest.raises(ConfigError, match=rf"crew.yaml:\d: .*{line.partition(':')[0]}") as raised:
         Crew.from_yaml(tmp_path / "crew.yaml")
     assert "very-secret" not in str(raised.value)
 

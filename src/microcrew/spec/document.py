@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,14 @@ from microcrew.spec.shape import Place, SpecError
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES, MAX_CHARACTERS = 100_000, 10_000_000  # with every alias written out
+_JSON_LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]{0,99})(\.[0-9]+)?(e[-+]?[0-9]+)?", re.IGNORECASE | re.ASCII)
 
 
 class Document:
     """`data` holds only dicts, lists, text and None.
 
     YAML's own guesses at types are left out, since they turn `no` into False and `1.10` into 1.1. The spec knows
-    which type each value should have.
+    which type each value should have. The exception is a model's `extra`, whose bare values are read as in JSON.
     """
 
     def __init__(self, path: Path) -> None:
@@ -72,6 +74,8 @@ class Document:
         if not re.fullmatch(r"tag:yaml.org,2002:(str|int|float|bool|null|seq|map)", node.tag):
             raise self._error(node, f"The tag {node.tag} is not allowed. Remove it, or quote text that starts with !.")
         if isinstance(node, yaml.ScalarNode):
+            if node.style is None and "llm" in place and "extra" in place and _JSON_LITERAL.fullmatch(node.value):
+                return json.loads(node.value.lower())
             is_null = node.style is None and node.value in ("", "~", "null", "Null", "NULL")
             return None if is_null else valid_unicode(node.value)
         if isinstance(node, yaml.SequenceNode):
