@@ -65,7 +65,7 @@ class Run:
     engine: str | None = None
     max_concurrency: int = 32
     budget: Budget | None = None
-    store: Store | str | os.PathLike[str] | None = None
+    store: Store | str | os.PathLike[str] | None = field(default=None, repr=False)  # an address has a password
     sessions: Sessions = field(default_factory=Sessions)
     handed: tuple[Section, ...] = ()  # the hand-overs of an agent that runs by hand
     turns: tuple[Message, ...] | None = None  # a history that the caller keeps, in place of the session's
@@ -165,7 +165,9 @@ class Run:
             recorder.unfinished = recorded.unfinished
             await recorder.use(lambda: recorder.run.begin(self.crew_name, inputs.session, inputs.as_json()))
 
-        end, cause = await self._keep(await engine.conduct(order), inputs, recorder)
+        end, cause = await engine.conduct(order)
+        end = replace(end, failures=tuple(trace.failed_items))
+        end, cause = await self._keep(Ending(end, cause), inputs, recorder)
 
         trace.add(end)
         self.result = result = Result(trace, self.crew_name, inputs, recorded, cause)

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from microcrew import Agent, Attachment, Crew
@@ -32,6 +34,21 @@ def test_a_chats_picture_reaches_the_model_and_an_address_is_not_fetched(serve):
     assert reply.status_code == 422 and "data URLs" in reply.text
 
 
+def test_a_chats_picture_may_come_in_a_message_of_its_own_even_after_one_that_was_refused(serve):
+    sent = [[{"type": "image_url", "image_url": {"url": url}}] for url in ("file.png", PICTURE.data_url)]
+    messages = [{"role": "user", "content": content} for content in (*sent, "What is this?")]
+    reply = serve(crew_of(seen)).post("/v1/chat/completions", json={"messages": messages})
+    assert reply.json()["choices"][0]["message"]["content"] == PICTURE.digest
+
+
+def test_a_conversations_message_may_have_a_picture(serve, store):
+    http = serve(crew_of(seen, store=store))
+    assert say(http, ["What is this?", PICTURE.data_url]) == PICTURE.digest
+    body = json.dumps({"input": {"message": PICTURE.data_url}}).replace("/", r"\/")  # as PHP writes JSON
+    reply = http.post("/invoke", content=body, headers={"Content-Type": "application/json"})
+    assert reply.json()["response"] == PICTURE.digest
+
+
 def test_a_sessions_turn_names_a_picture_and_does_not_spell_it_out(serve):
     crew = crew_of(seen)
     http = serve(crew)
@@ -44,5 +61,6 @@ def test_a_data_url_that_holds_no_picture_and_text_past_the_limit_are_refused(se
     http = serve(crew_of(seen))
     reply = http.post("/runs", json={"inputs": "data:image/png;base64,aGVsbG8="})
     assert reply.status_code == 422 and "no PNG" in reply.text
-    reply = http.post("/runs", json={"inputs": "word " * 300_000})
-    assert reply.status_code == 413 and "1,048,576" in reply.json()["error"]["message"]
+    for text in ("word " * 300_000, "data:text/plain;base64," + "word" * 300_000):
+        reply = http.post("/runs", json={"inputs": text})
+        assert reply.status_code == 413 and "1,048,576" in reply.json()["error"]["message"]

@@ -77,6 +77,9 @@ def test_a_newer_store_is_refused(postgres):
         (lambda address: address.replace(f":{PASSWORD}", "") + f"?password={PASSWORD}x", "authentication failed"),
         (lambda address: address + "?nonsense=1", "a string like postgresql://"),
         (lambda address: address.replace("postgresql", "mysql"), "a string like postgresql://"),
+        (lambda address: f"jdbc:{address}", "a string like postgresql://"),
+        (lambda address: f'"{address}"', "a string like postgresql://"),
+        (lambda address: f"host=127.0.0.1 user=crew password={PASSWORD}", "a string like postgresql://"),
         (Path, "a string like postgresql://"),
     ],
 )
@@ -86,6 +89,14 @@ def test_a_bad_address_is_explained_without_its_password(postgres_server, spoil,
         Store(spoil(postgres_server.address("postgres")))
     assert PASSWORD not in "".join(traceback.format_exception(caught.value))
     assert not list(tmp_path.iterdir())
+
+
+def test_nothing_that_a_run_shows_holds_the_password(postgres, tmp_path, capsys):
+    with Crew(llm=ScriptedLLM(["ok"]), store=postgres) as crew:
+        Agent("a", "", "Go.")
+    result = crew.run()
+    page = result.report(tmp_path / "run.html").read_text(encoding="utf-8")
+    assert PASSWORD not in repr([crew, crew.prepare_run(), result, crew.plot().source, page, capsys.readouterr()])
 
 
 def test_the_command_lists_and_deletes_by_address_and_shows_no_password(postgres):

@@ -199,6 +199,7 @@ class RunFinished(Event):
     questions: tuple[Question, ...] = ()
     result: Any = field(default=None, repr=False, compare=False)
     saved: Usage = field(default_factory=Usage)  # what the replayed calls cost when they were made
+    failures: tuple[ItemFinished, ...] = field(default=(), repr=False)  # the items of its maps that failed
 
 
 KINDS = {kind.kind: kind for kind in Event.__subclasses__()}

@@ -69,7 +69,7 @@ class Trace:
         self.graph = Sketch("", "crew")
         self._by_path: dict[Path, list[Event]] = {}
         self._indexed = 0
-        self._failed: list[events.ItemFinished] = []
+        self.failed_items: list[events.ItemFinished] = []
         self._chains: dict[str, list[tuple[Sketch, ...]]] = {}
         for event in past:
             self.add(event)
@@ -81,7 +81,7 @@ class Trace:
         if isinstance(event, events.RunStarted):
             self.graph, self._chains = event.graph, {}
         elif isinstance(event, events.ItemFinished) and event.status == "failed":
-            self._failed.append(event)
+            self.failed_items.append(event)
         elif isinstance(event, events.Planned):
             self.graph, self._chains = _graft(self.graph, address(event.path), event.graph), {}
 
@@ -149,7 +149,7 @@ class Trace:
         return replace(result, messages=messages + reply, tool_calls=list(calls.values()))
 
     def _failed_items(self, path: Path) -> list[ItemFailure]:
-        ends = [end for end in self._failed if end.path[:-1] == path]
+        ends = [end for end in self.failed_items if end.path[:-1] == path]
         failures = [ItemFailure(int(end.path[-1]), end.item, end.error) for end in ends]
         return sorted(failures, key=lambda failure: failure.index)
 

@@ -1,5 +1,6 @@
 """A crew as a chat model, for any front end that speaks chat completions."""
 
+import asyncio
 import re
 import time
 from collections.abc import AsyncIterator
@@ -11,6 +12,7 @@ from starlette.exceptions import HTTPException
 
 from microcrew.records.attachment import Attachment
 from microcrew.records.calls import Path
+from microcrew.records.errors import GraphError
 from microcrew.records.messages import Message
 from microcrew.runtime.inputs import as_messages, shortened
 from microcrew.serve.answer import Answer, speakers_of
@@ -74,7 +76,7 @@ async def _order(service: Service, caller: Caller, messages: list[ChatMessage]) 
     start = max((n + 1 for n, message in enumerate(messages) if message.role == "assistant"), default=0)
     latest = [message for message in messages[start:] if message.role == "user"]
     text = "\n\n".join(message.text for message in latest if message.text)
-    attachments = [_attachment(part) for message in latest[-1:] for part in message.parts if part.type != "text"]
+    attachments = await asyncio.to_thread(_attachments, latest)
     if not (text or attachments):
         raise HTTPException(422, "There is nothing to answer. End `messages` with some text from the user.")
     said = [text, *attachments] if attachments else text
@@ -83,6 +85,19 @@ async def _order(service: Service, caller: Caller, messages: list[ChatMessage]) 
     if mark and job and caller.owns(job) and any(question.id == mark[2] for question in job.questions):
         return Order(earlier=job, answers={mark[2]: as_answer(said if attachments else latest[-1].text)})
     return Order({"message": said}, turns=as_turns(messages))
+
+
+def _attachments(messages: list[ChatMessage]) -> list[Attachment]:
+    """Only the last message is refused for one, since a front end goes on sending a message that was refused."""
+    found = []
+    for message in messages:
+        for part in (part for part in message.parts if part.type != "text"):
+            try:
+                found.append(_attachment(part))
+            except (HTTPException, GraphError):
+                if message is messages[-1]:
+                    raise
+    return found
 
 
 def _attachment(part: Part) -> Attachment:

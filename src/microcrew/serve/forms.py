@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, JsonValue, StrictBool, Tag
+from pydantic import BaseModel, BeforeValidator, Field, JsonValue, Tag
 
 from microcrew.records.attachment import JSON_KEY, Attachment
 from microcrew.records.calls import Question
@@ -15,16 +15,19 @@ Text = Annotated[
     str, Field(min_length=1), BeforeValidator(lambda said: valid_unicode(said) if type(said) is str else said)
 ]
 
-_ATTACHED = re.compile(r"data:(image/(png|jpe?g|gif|webp)|application/pdf)(;[^;,]+)*;base64,", re.IGNORECASE)
+Said = Annotated[Text, Tag("text")] | Annotated[list[Text], Field(min_length=1), Tag("list")]
+
+# A slash may be written `\/` in JSON.
+ATTACHED = re.compile(r"(?i:data:(image\\?/(png|jpe?g|gif|webp)|application\\?/pdf)(;[^;,]{1,300}){0,9};base64,)")
 
 
 class Query(BaseModel):
     session_id: SessionId | None = Field(None, description="Left out, a conversation starts under a new id.")
-    query: Text
+    query: Said = Field(description="Text, or a list of texts and data URLs of pictures and PDFs.")
 
 
 class Input(BaseModel):
-    message: Text
+    message: Said
     session_id: SessionId | None = None
 
 
@@ -33,7 +36,7 @@ class Invocation(BaseModel):
 
 
 class Usage(BaseModel):
-    """What this start of the run spent. A figure that is not known is null."""
+    """A figure that is not known is null."""
 
     input_tokens: int | None = 0
     output_tokens: int | None = 0
@@ -44,12 +47,24 @@ class Usage(BaseModel):
     partial: bool = Field(False, description="Whether the figures leave out some request.")
 
 
-class Reply(BaseModel):
-    response: str = Field(description="The crew's output, or its question if the status is `paused`.")
-    session_id: str | None
+class Failure(BaseModel):
+    node: str = Field(description="The map.")
+    index: int
+    item: Any
+    error: str
+
+
+class Outcome(BaseModel):
     run_id: str
-    status: str
-    usage: Usage | None
+    session_id: str | None
+    status: str = Field(description="running, done, paused, failed, cancelled or interrupted")
+    usage: Usage | None = Field(description="What the run has spent since it was last started or continued.")
+    saved: Usage | None = Field(description="What the calls that it replayed cost when they were made.")
+    failures: list[Failure] = Field(description="The items of its maps that failed.")
+
+
+class Reply(Outcome):
+    response: str = Field(description="The crew's output, or its question if the status is `paused`.")
 
 
 class Part(BaseModel):
@@ -82,7 +97,7 @@ class Completion(BaseModel):
 
 
 class Answers(BaseModel, extra="forbid"):
-    answers: dict[str, StrictBool | str] = Field(description="By question id: text, or true or false for an approval.")
+    answers: dict[str, JsonValue] = Field(description="By question id: text or data; true or false for an approval.")
 
 
 class NewRun(Answers):
@@ -92,22 +107,18 @@ class NewRun(Answers):
     session_id: SessionId | None = None
     history: list[ChatMessage] = Field([], description="Earlier turns, in place of the session's.")
     run_id: RunId | None = Field(None, description="Names the run. One that the service holds is continued.")
-    answers: dict[str, StrictBool | str] = {}
+    answers: dict[str, JsonValue] = {}
 
 
-class RunState(BaseModel):
-    run_id: str
-    session_id: str | None
-    status: str = Field(description="running, done, paused, failed, cancelled or interrupted")
+class RunState(Outcome):
     output: Any
     error: str | None
     questions: list[Question]
-    usage: Usage | None
 
 
 def decode_attachments(value: Any) -> Any:
     """A request's JSON, with an `Attachment` for each data URL of a picture or a PDF."""
-    if isinstance(value, str) and _ATTACHED.match(value):
+    if isinstance(value, str) and ATTACHED.match(value):
         return Attachment.from_data_url(value)
     if isinstance(value, list):
         return [decode_attachments(item) for item in value]

@@ -22,6 +22,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from microcrew.records.codec import valid_unicode
 from microcrew.remote import HOPS_HEADER, hops
+from microcrew.serve.forms import ATTACHED
 from microcrew.serve.orders import Caller
 from microcrew.serve.service import log
 
@@ -30,11 +31,12 @@ MAX_UPLOAD = 32 * 2**20  # bytes, on the routes that take attachments
 MAX_HOPS = 5
 MAX_ID = 255  # characters, of a user's id or an Idempotency-Key
 OPEN = ("/", "/health", "/docs", "/openapi.json")
-UPLOADS = ("/runs", "/v1/chat/completions", "/a2a")
+UPLOADS = ("/agent", "/invoke", "/runs", "/v1/chat/completions", "/a2a")
 
 Identify = Callable[[Request], Any]
 
-_ENCODED_FILE = re.compile(rb'(;base64,|"(raw|bytes)": ?")[\w+/=\\]+')  # in a data URL, or an A2A part
+# In a data URL, or an A2A part.
+_ENCODED_FILE = re.compile(rf'("{ATTACHED.pattern}|"(raw|bytes)": ?")[\w+/=\\]+'.encode())
 
 
 async def caller_of(request: Request) -> Caller:
@@ -179,5 +181,5 @@ async def _body(request: Request) -> bytes:
 
 
 def _too_large() -> HTTPException:
-    limits = f"{MAX_BODY:,} bytes, or {MAX_UPLOAD:,} with attachments on a route that takes them"
+    limits = f"{MAX_BODY:,} bytes, or {MAX_UPLOAD:,} with attachments"
     return HTTPException(413, f"The body is over the limit of {limits}. Send less.")

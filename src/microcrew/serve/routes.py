@@ -1,12 +1,14 @@
 """The routes for conversations and for runs."""
 
+import asyncio
 import uuid
+from typing import Any
 
 from fastapi import APIRouter, Response
 from starlette.exceptions import HTTPException
 
 from microcrew.records.codec import dump_event, strict_json
-from microcrew.records.events import Event, RunFinished, RunStarted
+from microcrew.records.events import Event, ItemFinished, ModelFinished, NodeFinished, RunFinished, RunStarted
 from microcrew.serve.chat import as_turns
 from microcrew.serve.forms import Answers, Invocation, NewRun, Query, Reply, RunState, Usage, decode_attachments
 from microcrew.serve.guard import KnownCaller
@@ -22,10 +24,10 @@ def conversation_routes(service: Service) -> APIRouter:
     async def agent(body: Query, caller: KnownCaller) -> Reply:
         """Send a conversation's next message. If the last response was a question, this is its answer."""
         new_session = digest(caller.key) if caller.key else uuid.uuid4().hex  # the same, if it is sent again
-        job = await service.converse(caller, body.session_id or new_session, body.query)
+        message = await asyncio.to_thread(decode_attachments, body.query)
+        job = await service.converse(caller, body.session_id or new_session, message)
         await job.finished()
-        state = state_of(job, caller)
-        return Reply(response=job.response(), **state.model_dump(include={"session_id", "run_id", "status", "usage"}))
+        return Reply(response=job.response(), **vars(state_of(job, caller)))
 
     @routes.post("/invoke")
     async def invoke(body: Invocation, caller: KnownCaller) -> Reply:
@@ -50,7 +52,8 @@ def run_routes(service: Service) -> APIRouter:
         """Start or continue a run. With `wait`, answer when it ends, and cancel it if the client leaves."""
         if body.answers and not body.run_id:
             raise HTTPException(422, "Answers continue a paused run. Give its run_id.")
-        inputs = decode_attachments({"message": body.inputs} if isinstance(body.inputs, str) else body.inputs)
+        given = {"message": body.inputs} if isinstance(body.inputs, str) else body.inputs
+        inputs = await asyncio.to_thread(decode_attachments, given)
         if not isinstance(inputs, dict | None):
             raise HTTPException(422, "An attachment is the value of an input. Give that input a name.")
         session = caller.stored_session(body.session_id) if body.session_id and not caller.hops else None
@@ -62,6 +65,7 @@ def run_routes(service: Service) -> APIRouter:
         async def decide() -> Order:
             earlier = await find_earlier()
             _check_may_continue(earlier, session)
+            _check_answers(earlier, body.answers)
             return Order(inputs, earlier, body.answers, as_turns(body.history) or None, body.run_id)
 
         earlier = await find_earlier()
@@ -96,6 +100,7 @@ def run_routes(service: Service) -> APIRouter:
                 raise HTTPException(409, f"The run {run_id} is {job.status}, and waits for no answer.")
             if not body.answers or set(body.answers) - set(asked):
                 raise HTTPException(422, f"Give answers by the ids of the run's questions: {', '.join(asked)}.")
+            _check_answers(job, body.answers)
             return Order(earlier=job, answers=body.answers)
 
         job = await service.known(caller, run_id)
@@ -118,6 +123,15 @@ def _check_may_continue(earlier: Job | None, session: str | None) -> None:
         raise HTTPException(409, f"The run {earlier.run_id} is still running. Wait for it, or cancel it.")
 
 
+def _check_answers(job: Job | None, answers: dict[str, Any]) -> None:
+    for question in job.questions if job else ():
+        answer = answers.get(question.id, "")
+        if question.approval and not isinstance(answer, bool | str):
+            raise HTTPException(422, f"The question {question.id} is an approval. Answer it with true or false.")
+        if answer is None:
+            raise HTTPException(422, f"null is no answer. To leave the question {question.id} open, leave its id out.")
+
+
 def state_of(job: Job, caller: Caller) -> RunState:
     end = job.end if job.status != "running" else None
     return RunState(
@@ -128,13 +142,23 @@ def state_of(job: Job, caller: Caller) -> RunState:
         error=strict_json(end.error) if end else None,
         questions=strict_json(job.questions),
         usage=Usage(**end.usage.as_dict()) if end else None,
+        saved=Usage(**end.saved.as_dict()) if end else None,
+        failures=strict_json([_failure(item) for item in end.failures]) if end else [],
     )
+
+
+def _failure(item: ItemFinished) -> dict[str, Any]:
+    return {"node": item.node, "index": item.path[-1], "item": item.item, "error": item.error}
 
 
 def event_as_json(event: Event, session_id: str | None) -> object:
     fields = dump_event(event)
     if isinstance(event, RunStarted):
         fields["session"] = session_id
-    elif isinstance(event, RunFinished):
+    elif isinstance(event, ModelFinished):
+        fields["reply"]["usage"] = event.reply.usage.as_dict()
+    elif isinstance(event, NodeFinished):
         fields["usage"] = event.usage.as_dict()
+    elif isinstance(event, RunFinished):
+        fields |= {"usage": event.usage.as_dict(), "saved": event.saved.as_dict()}
     return strict_json(fields)

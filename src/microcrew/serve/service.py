@@ -98,6 +98,9 @@ class Service:
         if job.run_id in self.ledger.live:
             raise AlreadyRunning
 
+        task = asyncio.current_task()
+        assert task
+
         def hear(event: Event) -> Any:
             if isinstance(event, RunStarted) and not job.events:
                 job.inputs, job.task = event.inputs, task
@@ -106,8 +109,6 @@ class Service:
             job.add(event)
             return self.crew.on_event and self.crew.on_event(event)
 
-        task = asyncio.current_task()
-        assert task
         run = self.crew.prepare_run(order.inputs, run_id=job.run_id, answers=order.answers, session=job.session)
         run.resume = order.earlier.result if order.earlier and not self.store else None
         run.store, run.turns, run.verbose, run.on_event = self.store, order.turns, False, hear

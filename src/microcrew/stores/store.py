@@ -27,6 +27,8 @@ from microcrew.stores.sqlite import SQLite
 MAX_TURNS = 20
 MAX_TURNS_IN_MEMORY = 10_000  # of all the sessions of a crew that has no store
 _EVENTS_AT_ONCE = 2000  # so that a long read keeps no writer waiting
+# One slash is enough, since `Path` drops the second.
+_ADDRESS = re.compile(r"^\W*postgres[\w+]*:[/\\]|\w\w://|\bpassword\s*=|^\s*(host|dbname)=\S+ \w+=", re.IGNORECASE)
 _RUNS = "runs LEFT JOIN claims USING (ticket)"
 _INFO = "id, crew, status, session, updated, usage, driver, since"
 
@@ -54,8 +56,8 @@ class RunState:
 
 
 def is_address(place: object) -> bool:
-    """Whether it names a database server. One slash is enough, since `Path` drops the second."""
-    return bool(re.match(r"\s*(postgres[\w+]*:[/\\]|[\w+]{2,}://)", str(place), re.IGNORECASE))
+    """Whether it is meant for a database server, even in a wrong form: a file must never be named after a password."""
+    return bool(_ADDRESS.search(str(place)))
 
 
 class Store:
@@ -176,6 +178,8 @@ class Store:
                 if self._read("SELECT 1 FROM runs WHERE id = ? AND updated < ?", run_id, cutoff):  # not resumed since
                     run.delete()
                     deleted.append(run_id)
+        for (line,) in self._read("SELECT DISTINCT name FROM claims WHERE since < ?", cutoff):
+            self.claims.head_of(line)  # removes what dead processes left there
         never_begun = "DELETE FROM notes WHERE updated < ? AND NOT EXISTS (SELECT 1 FROM runs WHERE id = notes.run)"
         self._database.transact(lambda sql: sql.execute(never_begun, cutoff))
         return deleted
