@@ -1,4 +1,5 @@
 import os
+import random
 import sqlite3
 import sys
 import warnings
@@ -7,10 +8,10 @@ from contextlib import closing
 
 import pytest
 
-from microcrew import ConfigError, Crew, StoreError, ToolError
+from microcrew import ConfigError, Crew, StoreError, ToolError, step
 from microcrew.testing import ScriptedLLM, call
 from microcrew.toolkits import Documents, Tasks
-from microcrew.toolkits.documents import index, listing
+from microcrew.toolkits.documents import Passage, index, listing
 from microcrew.toolkits.embedding import Embedder
 from tests.documents import pdf, word
 
@@ -116,6 +117,36 @@ def test_added_changed_and_deleted_files_are_noticed_and_only_those_are_read(hol
         assert best(each, "parking")[0] == "new/d.txt"
         assert "b.txt" not in each.search_documents("beagle")
     assert read == ["a.txt", "new/d.txt"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_after_any_edits_the_index_holds_just_what_the_folder_does(holding, folder, seed):
+    chance, documents = random.Random(seed), holding({})
+    for _ in range(25):
+        file, other = (folder / f"{name}.txt" for name in chance.sample("abcd", 2))
+        match chance.choice(["write", "rename", "delete"]) if file.exists() else "write":
+            case "write":
+                file.write_text("Note " + "very " * chance.randrange(6) + "short")
+            case "rename":
+                file.replace(other)
+            case "delete":
+                file.unlink()
+        searcher = chance.choice([documents, holding({})])
+        found = {passage.path: passage.text for passage in searcher.search("note", k=10)}
+        assert found == {file.name: file.read_text() for file in folder.iterdir()}
+
+
+def test_a_resumed_run_gets_a_steps_passages_back_without_a_search(holding, folder):
+    documents = holding({"a.pdf": pdf(BREAD, DOG)})
+    with Crew(store=folder.with_name("runs.db"), verbose=False) as crew:
+
+        @step
+        def search(*, message: str) -> list[Passage]:
+            return documents.search(message, k=1)
+
+    crew.run("beagle", run_id="one")
+    (folder / "a.pdf").unlink()
+    assert crew.run("beagle", run_id="one").output == [Passage("a.pdf", 2, DOG)]
 
 
 def test_a_large_folder_never_answers_from_a_changed_file_or_misses_a_new_one(holding, monkeypatch):
