@@ -174,12 +174,14 @@ def test_a_crew_that_was_kicked_off_keeps_its_placeholders(make, server):
 
 
 def test_the_models_settings_reach_the_service(make, server):
-    settings = {"temperature": 0, "max_tokens": 50}
-    make.llm = crewai.LLM(model="openai/other", base_url=server.url, api_key="secret", **settings)
+    settings = {"temperature": 0, "max_tokens": 50, "top_p": 0.5, "seed": 7, "stop": ["END"], "user": "u"}
+    make.llm = crewai.LLM(
+        model="openai/other", base_url=server.url, api_key="secret", default_headers={"X-Team": "a"}, **settings
+    )
     Crew.from_crewai(make.crew(make.task("one", make.agent("A")))).run(INPUTS)
     [request] = server.requests
     assert {key: request[key] for key in ("model", *settings)} == {"model": "other", **settings}
-    assert request.headers["Authorization"] == "Bearer secret"
+    assert (request.headers["Authorization"], request.headers["X-Team"]) == ("Bearer secret", "a")
 
 
 def test_typed_outputs_are_written_to_their_files_and_read_back_from_a_store(make, server):

@@ -131,7 +131,7 @@ def test_a_models_name_is_translated_from_the_file_or_the_environment(theirs, ou
 def test_a_models_settings_and_openais_address_are_kept(model_server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_BASE", model_server.url)
     monkeypatch.setenv("OPENAI_API_KEY", model_server.key)
-    settings = {"model": "gpt-4o", "temperature": 0.5}
+    settings = {"model": "gpt-4o", "temperature": 0.5, "seed": 3}
     folder = project({"llm": settings})
     main(["import", folder, "-o", "crew.yaml"])
     for crew in (Crew.from_crewai(folder), Crew.from_yaml("crew.yaml")):
