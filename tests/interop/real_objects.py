@@ -184,6 +184,27 @@ def test_the_models_settings_reach_the_service(make, server):
     assert (request.headers["Authorization"], request.headers["X-Team"]) == ("Bearer secret", "a")
 
 
+@pytest.mark.parametrize(
+    ("theirs", "ours", "variable", "path"),
+    [
+        ("anthropic/claude-sonnet-4-5", "anthropic:claude-sonnet-4-5", "ANTHROPIC_BASE_URL", "/v1/messages"),
+        ("gemini/gemini-2.5-flash", "gemini:gemini-2.5-flash", "GEMINI_BASE_URL", "/chat/completions"),
+        ("azure/gpt-4o", "azure:gpt-4o", "AZURE_ENDPOINT", "/openai/v1/responses"),
+        ("ollama/llama3.2:1b", "ollama:llama3.2:1b", "OLLAMA_HOST", "/api/chat"),
+    ],
+)
+def test_each_class_of_model_reaches_its_service(theirs, ours, variable, path, make, server, monkeypatch):
+    monkeypatch.setenv(variable, server.root)
+    make.llm = crewai.LLM(model=theirs, api_key=server.key)
+    crew = Crew.from_crewai(make.crew(make.task("one", make.agent("A"))))
+    assert (crew.agents[0].llm.model, crew.run(INPUTS).output) == (ours, "ok")
+    assert server.requests[0].path == path and server.key in server.requests[0].headers["Authorization"]
+
+
+def test_our_route_to_openai_works_on_the_sdk_that_crewai_pins(server):
+    assert Agent("A", "", "Do.", llm=server.llm("openai:gpt-4o")).run() == "ok"
+
+
 def test_typed_outputs_are_written_to_their_files_and_read_back_from_a_store(make, server):
     agent = make.agent("A")
     as_dict = make.task("one", agent, output_json=Plan, output_file="out/{topic}.json")

@@ -19,7 +19,7 @@ WRITER = {"role": "Writer\n", "goal": "Be read.", "backstory": "You are brief."}
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("MODEL", "MODEL_NAME", "OPENAI_MODEL_NAME", "OPENAI_API_BASE"):
+    for name in ("MODEL", "MODEL_NAME", "OPENAI_MODEL_NAME", "OPENAI_API_BASE", "BASE_URL", "API_BASE"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -96,6 +96,20 @@ def test_the_error_for_unpaired_tasks_shows_the_pairs_of_the_projects_python(def
         assert Crew.from_crewai(folder, assign={"one": "writer", "two": "editor"}).run().output == "ok"
 
 
+def test_what_a_projects_python_adds_is_named_unless_the_caller_gives_it(model_server):
+    folder = project({"llm": "fast"}, one={}, two={})
+    Path("blog/src/blog/crew.py").write_text(
+        "@llm\ndef fast(self): ...\n@before_kickoff\ndef prepare(self): ...\n"
+        'crewai.Task(config=self.tasks_config["two"], tools=[search])\nTask(config=self.tasks_config["one"])'
+    )
+    with pytest.raises(ConfigError, match="'writer' takes its model from crew.py"):
+        Crew.from_crewai(folder)
+    with pytest.warns(UserWarning) as caught:
+        Crew.from_crewai(folder, tools={"two": []}, llm=model_server.llm())
+    sets, order = (str(one.message) for one in caught)
+    assert "also sets before_kickoff." in sets and "makes the tasks two, one" in order
+
+
 def test_a_tasks_tools_replace_its_agents_and_max_iter_limits_their_rounds(default_model):
     def search(query: str):
         return query
@@ -141,6 +155,13 @@ def test_a_models_settings_and_openais_address_are_kept(model_server, monkeypatc
         assert request.headers["Authorization"] == f"Bearer {model_server.key}"
 
 
+def test_the_variables_of_a_new_project_name_the_model_and_its_address(model_server, monkeypatch):
+    monkeypatch.setenv("MODEL", "ollama/llama3.1")
+    monkeypatch.setenv("API_BASE", model_server.root)
+    assert Crew.from_crewai(project()).run().output == "ok"
+    assert (model_server.requests[0].path, model_server.requests[0]["model"]) == ("/api/chat", "llama3.1")
+
+
 def test_llm_replaces_every_model_even_one_that_we_cannot_reach(model_server):
     folder = project({"llm": "watsonx/granite"})
     with pytest.raises(ConfigError, match="watsonx.*llm="):
@@ -177,6 +198,17 @@ def test_a_reviewed_task_sees_only_its_context_and_still_waits_its_turn(default_
     assert crew.run().output == "done-c"
     assert [job(request) for request in default_model.requests] == ["a", "b", "c"]
     assert re.findall(r"done-(\w)", default_model.requests[2].prompt) == ["a"]
+
+
+def test_another_process_resumes_a_reviewed_task_without_paying_again(default_model):
+    default_model.reply = ["draft", '{"valid": true, "feedback": ""}']
+    folder = project(one={"guardrail": "Short.", "human_input": True, "output_file": "post.md"})
+    crew = Crew.from_crewai(folder)
+    crew.store = "runs.db"
+    answers = {crew.run(run_id="post").questions[0].id: "yes"}
+    code = f"import microcrew; crew = microcrew.Crew.from_crewai({folder!r}); crew.store = 'runs.db'\n"
+    subprocess.run([sys.executable, "-c", f"{code}crew.run(run_id='post', answers={answers!r})"], check=True)
+    assert Path("post.md").read_text() == "draft" and len(default_model.requests) == 2
 
 
 def test_an_input_names_the_output_file_but_cannot_lead_out_of_its_folder(default_model, tmp_path):

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextvars
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,7 @@ def from_crewai(
     llm: LLMLike = None,
 ) -> Crew:
     """What `Crew.from_crewai` does."""
-    project = _read(source)
+    project = _read(source, [name for name, value in {"tools": tools, "llm": llm}.items() if value is not None])
     project.refuse_if_changed()  # first, since nobody should pair the tasks of a crew that can't run
     tasks = tasks_of(project, assign or {}, tools or {}, own_models=llm is None)
     for task in tasks:
@@ -49,5 +49,5 @@ def crewai_as_yaml(source: Any, assign: Mapping[str, str] | None = None) -> tupl
     return write(project, tasks_of(project, assign or {}, {}, own_models=True))
 
 
-def _read(source: Any) -> Project:
-    return read_folder(Path(source)) if isinstance(source, str | os.PathLike) else read_objects(source)
+def _read(source: Any, supplied: Collection[str] = ()) -> Project:
+    return read_folder(Path(source), supplied) if isinstance(source, str | os.PathLike) else read_objects(source)

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from microcrew.interop.models import OWN_MODEL
 from microcrew.interop.project import Project, Settings
 from microcrew.spec import SpecError
 from microcrew.spec.document import Document
 
 PLACES = ("", "config/", "*/config/", "src/*/config/", "src/*/crews/*/config/")
 PLAIN = {"config", "agent", "agents", "tasks", "verbose", "name"}  # arguments that add nothing to the files
+NOT_RUN = "A folder's Python is not run. To keep what it does, give the crewai.Crew in place of the folder."
+HOOKS = {"before_kickoff", "after_kickoff"}
 
 
-def read_folder(source: Path) -> Project:
+def read_folder(source: Path, supplied: Collection[str]) -> Project:
+    """`supplied` are the settings that the caller gives in place of the Python's."""
     folder = _find(source).resolve()
     home = folder.parent if folder.name == "config" else folder
     project = Project(home.name or "crew")
@@ -24,7 +28,7 @@ def read_folder(source: Path) -> Project:
             entries[name] = project.supported(kind, name, settings, in_file=True)
     for file in sorted(home.glob("*.py")):
         with suppress(SyntaxError, ValueError, OSError):  # it only serves advice
-            _look_at(file, project)
+            _look_at(file, project, supplied)
     return project
 
 
@@ -48,25 +52,34 @@ def _entries(file: Path) -> Iterator[tuple[str, Settings]]:
         yield name, {key: value for key, value in settings.items() if value is not None or key == "context"}
 
 
-def _look_at(file: Path, project: Project) -> None:
+def _look_at(file: Path, project: Project, supplied: Collection[str]) -> None:
     """Learn which agent the Python gives each task, and name what else it sets."""
     nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    methods = {node.name: _key_in(node, project.agents) for node in nodes if isinstance(node, ast.FunctionDef)}
-    unread = set()
-    for call in nodes:
-        if not (isinstance(call, ast.Call) and ast.unparse(call.func) in ("Agent", "Task", "Crew")):
-            continue
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+    agents = {function.name: _key_in(function, project.agents) for function in functions}
+    calls = [node for node in nodes if isinstance(node, ast.Call) and _makes_a_part(node)]
+    unread = HOOKS & {ast.unparse(mark) for function in functions for mark in function.decorator_list}
+    order = []
+    for call in sorted(calls, key=lambda call: call.lineno):
         given = {keyword.arg: ast.unparse(keyword.value) for keyword in call.keywords if keyword.arg}
         unread |= {key for key, code in given.items() if code not in ("False", "Process.sequential")}
-        method = given.get("agent", "").removeprefix("self.").removesuffix("()")
-        task, agent = _key_in(call, project.tasks), methods.get(method) or method
-        if task and agent in project.agents:
-            project.likely_agents[task] = agent
-    if unread := unread - PLAIN:
-        project.notes.append(
-            f"{file.name} also sets {', '.join(sorted(unread))}, and a folder's Python is not run. "
-            "To keep those, give the crewai.Crew in place of the folder."
-        )
+        if task := _key_in(call, project.tasks):
+            order.append(task)
+            method = given.get("agent", "").removeprefix("self.").removesuffix("()")
+            if (agent := agents.get(method) or method) in project.agents:
+                project.likely_agents[task] = agent
+    if unread := unread - PLAIN - set(supplied):
+        project.notes.append(f"{file.name} also sets {', '.join(sorted(unread))}. {NOT_RUN}")
+    if order and order != list(project.tasks):
+        project.notes.append(f"{file.name} makes the tasks {', '.join(order)}; tasks.yaml has another list. {NOT_RUN}")
+    for name, settings in project.agents.items():
+        if "llm" not in supplied and any(function.name == settings.get("llm") for function in functions):
+            project.changes.append(f"The agent {name!r} takes its model from {file.name}. {OWN_MODEL}")
+            del settings["llm"]
+
+
+def _makes_a_part(call: ast.Call) -> bool:
+    return ast.unparse(call.func).removeprefix("crewai.") in ("Agent", "Task", "ConditionalTask", "Crew")
 
 
 def _key_in(node: ast.AST, names: Iterable[str]) -> str:

@@ -17,6 +17,7 @@ BOOKKEEPING = {
     "execution_logs", "execution_context", "checkpoint_inputs", "checkpoint_train", "checkpoint_kickoff_event_id",
     "checkpoint_original_description", "checkpoint_original_expected_output", "checkpoint_input_description",
     "is_litellm", "is_anthropic", "is_o1_model", "is_gpt4_model", "custom_openai", "completion_cost", "supports_tools",
+    "is_claude_3", "is_gemini_2_0", "location", "is_openai_model", "is_azure_openai_endpoint", "api_version",
 }
 # fmt: on
 
@@ -69,7 +70,10 @@ def _model(llm: Any) -> Settings:
     kind = getattr(llm, "llm_type", "litellm")
     if kind == "base":  # a class of the user's own
         return {"model": llm.model, "provider": type(llm).__name__}
-    return _chosen(llm) | {"model": llm.model, "provider": "" if kind == "litellm" else llm.provider}
+    settings = _chosen(llm)
+    if getattr(settings.get("thinking_config"), "model_fields_set", None) == {"include_thoughts"}:  # Gemini's default
+        del settings["thinking_config"]
+    return settings | {"model": llm.model, "provider": "" if kind == "litellm" else llm.provider}
 
 
 def _chosen(made: Any) -> Settings:

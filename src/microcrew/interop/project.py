@@ -30,7 +30,8 @@ HARMLESS = {
     "Nothing here needs it.": {
         "tracing", "share_crew", "embedder", "chat_llm", "planning_llm", "function_calling_llm", "converter_cls",
         "use_system_prompt", "respect_context_window", "use_better_compaction", "context_window_size", "date_format",
-        "create_directory", "code_execution_mode", "max_reasoning_attempts", "knowledge_config",
+        "create_directory", "code_execution_mode", "max_reasoning_attempts", "knowledge_config", "api",
+        "executor_class",
     },
 }
 # Settings without which the result would be another.
@@ -68,11 +69,11 @@ class Project:
                 self.leave_out(f"The {kind} {name!r}", key, in_file=in_file)
         return {key: value for key, value in settings.items() if key in SUPPORTED[kind]}
 
-    def leave_out(self, owner: str, key: str, *, in_file: bool = False) -> None:
+    def leave_out(self, owner: str, key: str, *, in_file: bool = False, otherwise: str = "Remove it.") -> None:
         if advice := _advice(HARMLESS, key):
             self.notes.append(f"{owner} sets `{key}`, which is left out. {advice}")
         elif (advice := _advice(CHANGING, key)) or not in_file:
-            self.changes.append(f"{owner} sets `{key}`, which is not supported. {advice or 'Remove it.'}")
+            self.changes.append(f"{owner} sets `{key}`, which is not supported. {advice or otherwise}")
         else:
             self.notes.append(f"{owner} sets `{key}`, which is left out: we know no such setting of CrewAI's.")
 

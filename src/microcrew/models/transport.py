@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import importlib
+import inspect
 import ipaddress
 import json
 import os
@@ -138,13 +139,15 @@ class SdkClient:
             base_url=url, api_key="none", http_client=http, timeout=sdk.Timeout(None, connect=CONNECT), max_retries=0
         )
         self.close = self._client.close
+        # CrewAI pins an Anthropic SDK from before `content`.
+        self._body_argument = "content" if "content" in inspect.signature(self._client.post).parameters else "body"
 
     @asynccontextmanager
     async def post(self, endpoint: str, headers: dict[str, str], body: bytes) -> AsyncIterator[Response]:
         options = {"headers": self._no_key | headers}
         try:
             response = await self._client.post(
-                endpoint, cast_to=self._httpx.Response, content=body, stream=True, options=options
+                endpoint, cast_to=self._httpx.Response, stream=True, options=options, **{self._body_argument: body}
             )
             try:
                 yield Response(response.extensions["status"], dict(response.headers.items()), response.aiter_bytes())
