@@ -190,6 +190,17 @@ def test_a_message_and_an_answer_that_are_sent_twice_are_done_once(serve, store)
     assert shop.refunded == [1]
 
 
+@pytest.mark.parametrize("identify", [None, lambda _: "ada"], ids=["anyone", "a user"])
+def test_a_failed_task_that_is_asked_for_again_goes_on_without_a_second_refund(serve, store, identify):
+    shop = Refunds(store=store)
+    shop.failures = 1
+    peer = Peer(serve(shop.crew, identify=identify))
+    for _ in range(2):
+        assert outcome(peer.send("refund", context_id="c", message_id="1"))[0] == "failed"
+    assert outcome(peer.send("refund", context_id="c", message_id="2")) == ("completed", "Refunded.")
+    assert shop.refunded == [1]
+
+
 @pytest.mark.usefixtures("brisk")
 def test_replicas_share_a_task_and_do_a_message_that_both_get_once(serve, place):
     shop, seen = Refunds(approve=True, store=place), []

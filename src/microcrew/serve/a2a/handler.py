@@ -18,12 +18,13 @@ from starlette.exceptions import HTTPException
 
 from microcrew.a2a.parts import values_of
 from microcrew.records.attachment import Attachment
+from microcrew.records.codec import jsonable
 from microcrew.records.errors import GraphError, StoreError
 from microcrew.serve.a2a.tasks import Update, as_task, ended, updates
 from microcrew.serve.answer import speakers_of
 from microcrew.serve.forms import decode_attachments
 from microcrew.serve.guard import caller_of
-from microcrew.serve.job import Job
+from microcrew.serve.job import CUT_SHORT, Job
 from microcrew.serve.ledger import StoreLedger
 from microcrew.serve.orders import Caller, Order, Wish, as_answer, digest
 from microcrew.serve.service import Service, log
@@ -110,10 +111,18 @@ class Handler(RequestHandler):
         return await self._service.start(caller, replace(wish, content=content, waits=False, deltas=deltas))
 
     def _asking(self, context_id: str, inputs: dict[str, Any]) -> Wish:
+        caller = self._caller
+        session = None if caller.hops else caller.stored_session(context_id)
+        as_stored = jsonable(inputs if caller.user is None else inputs | {"user": caller.user})
+
         async def decide() -> Order:
+            last = await self._service.latest(caller, context_id) if session else None
+            # To the protocol that task has ended for good, but a new one would repeat what it has done.
+            if last and last.status in CUT_SHORT and jsonable(last.inputs) == as_stored:
+                return Order(earlier=last)
             return Order(inputs)
 
-        return Wish(decide, session=None if self._caller.hops else self._caller.stored_session(context_id))
+        return Wish(decide, session=session)
 
     async def _answering(self, message: types.Message, inputs: dict[str, Any]) -> Wish:
         arrived = time.time()
