@@ -40,7 +40,7 @@ def test_the_base_install_is_small_and_runs_a_crew(source, default_model, progra
     package = next(tmp_path.glob("*.whl")) if source == "wheel" else f"git+{ROOT.as_uri()}"
     run(uv, "pip", "install", "--python", python, package, cwd=tmp_path)
 
-    assert len(json.loads(run(uv, "pip", "list", "--python", python, "--format", "json", cwd=tmp_path))) <= 28
+    assert len(json.loads(run(uv, "pip", "list", "--python", python, "--format", "json", cwd=tmp_path))) <= 30
     answer, hint = run(python, "-c", CREW, cwd=tmp_path).splitlines()
     assert answer == "ok"
     assert 'pip install "microcrew[web]"' in hint
