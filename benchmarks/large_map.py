@@ -1,0 +1,68 @@
+"""A large map with a store: its peak memory, how its CPU time grows, and what resuming it costs.
+
+    python benchmarks/large_map.py [ITEMS]
+
+Each run is a process of its own, against a model on loopback that answers at once. It exits with 1 if a target is missed.
+"""
+
+import asyncio
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+MAX_MB, MAX_GROWTH, MAX_RESUME = 300, 1.3, 0.5
+
+
+def run_map(url, store, count):
+    from microcrew import LLM, Agent, Crew, Map
+
+    rows = [{"name": f"Customer {number}", "note": f"Wants a quote for {number} kettles."} for number in range(count)]
+    with Crew(llm=LLM("test-model", base_url=url), store=store, verbose=False) as crew, Map(over="rows"):
+        Agent("Scorer", "You score leads.", "Score {item.name}: {item.note}")
+    began = time.process_time()
+    result = crew.run({"rows": rows}, run_id="leads")
+    seconds = time.process_time() - began
+    assert result.output == ["warm"] * count
+    peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
+    print(json.dumps({"cpu": seconds, "mb": int(peak.split()[1]) / 1024, "requests": result.usage.requests}))
+
+
+async def measure(url, store, count):
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, __file__, url, store, str(count), stdout=asyncio.subprocess.PIPE
+    )
+    figures = json.loads((await process.communicate())[0])
+    print(f"{count:>7,} items: {figures['requests']:>7,} requests, {figures['cpu']:.1f} s of CPU, {figures['mb']:.0f} MB")
+    return figures
+
+
+async def main(count):
+    sys.path.insert(0, str(Path(__file__).with_name("peers")))
+    from server import completion, response, serve
+
+    class Instant:
+        def reply(self, body):
+            return 0, response(200, completion("warm"), {})
+
+    server = await serve(Instant())
+    url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
+    with tempfile.TemporaryDirectory() as folder:
+        small = await measure(url, f"{folder}/small.db", count // 10)
+        large = await measure(url, f"{folder}/large.db", count)
+        resumed = await measure(url, f"{folder}/large.db", count)
+    peak = max(large["mb"], resumed["mb"])
+    growth = large["cpu"] / small["cpu"] / 10
+    share = resumed["cpu"] / large["cpu"]
+    print(f"peak memory: {peak:.0f} MB (target {MAX_MB})")
+    print(f"CPU for an item, at ten times the items: {growth:.2f}× (target {MAX_GROWTH}×)")
+    print(f"resuming: {share:.2f} of the CPU of running (target {MAX_RESUME})")
+    return peak < MAX_MB and growth <= MAX_GROWTH and share < MAX_RESUME and not resumed["requests"]
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 4:
+        run_map(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    else:
+        sys.exit(not asyncio.run(main(int(sys.argv[1]) if sys.argv[1:] else 100_000)))
