@@ -195,7 +195,7 @@ class Agent(Node, Generic[OutputT]):
         shown = prompts.as_shown(self._notes + self._sections(scope, upstream), attachments)
         text = valid_unicode(self._task(inputs, attachments))
 
-        messages = [Message("system", backstory)] if backstory else []
+        messages = [prompts.system_message(backstory)] if backstory else []
         messages += scope.environment.turns
         task = Task(len(messages), shown, text)
         # The task comes after the context, where a small model has not yet lost sight of it.

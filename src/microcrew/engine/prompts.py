@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from collections.abc import Collection, Iterable
@@ -10,6 +11,7 @@ from typing import Any
 
 from microcrew.engine.scope import Scope, Section, Upstream
 from microcrew.records.attachment import Attachment
+from microcrew.records.messages import Message
 from microcrew.records.showing import show
 
 EMPTY = "Your reply was empty."
@@ -28,6 +30,12 @@ class ItemOutputs:
 
     map: tuple[str, ...]  # the names that lead to the map
     by_item: dict[str, Any]  # by the item's key, in the items' order
+
+
+@functools.lru_cache(maxsize=64)
+def system_message(text: str) -> Message:
+    """The items of a map share one, so that it is kept and encoded once."""
+    return Message("system", text)
 
 
 def handed_on(upstream: Upstream) -> tuple[Section, ...]:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from microcrew.records.attachment import Attachment
 from microcrew.records.calls import Path
+from microcrew.records.record import Record
 from microcrew.records.usage import UNREPORTED, Usage
 
 
@@ -31,8 +32,8 @@ class ToolCall:
     written: str = ""  # the arguments as they came, if they could not be read
 
 
-@dataclass(frozen=True)
-class Message:
+@dataclass(frozen=True, slots=True, weakref_slot=True)
+class Message(Record):
     """One turn of a conversation."""
 
     role: Literal["system", "user", "assistant", "tool"]
@@ -68,8 +69,8 @@ class ModelRequest:
     answer_schema: dict[str, Any] | None = None  # on every turn, even one with tools; in no key, and never sent
 
 
-@dataclass(frozen=True)
-class Reply:
+@dataclass(frozen=True, slots=True)
+class Reply(Record):
     """What came back from one model call."""
 
     # Format 1 of the store calls `problem` a slip.

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from microcrew.records.prices import Charge, merged
+from microcrew.records.record import Record
 
 
-@dataclass(frozen=True)
-class Usage:
+@dataclass(frozen=True, slots=True)
+class Usage(Record):
     """What was spent. A figure that nobody reported is `None`. A sum keeps what is known of it, and is `partial`.
 
     Two usages are equal if their input tokens, output tokens and requests are.

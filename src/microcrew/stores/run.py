@@ -76,6 +76,7 @@ class StoredRun:
             self._database.transact(work)
             self._packer.mark_saved()
             self._attempt, self._events = self._attempt + 1, 0
+            self.opening = None  # it may hold a large table, and has been read
 
     def write(self, outcomes: dict[str, str | None], events: list[Event]) -> None:
         """Keep calls' outcomes, by key, and events, in one transaction. An outcome of `None` is erased."""
