@@ -2,7 +2,7 @@
 
     python benchmarks/large_map.py [ITEMS]
 
-Each run is a process of its own, against a model on loopback that answers at once. It exits with 1 if a target is missed.
+Each run is a process of its own, on a loopback model that answers at once. It exits with 1 if a target is missed.
 """
 
 import asyncio
@@ -34,7 +34,9 @@ async def measure(url, store, count):
         sys.executable, __file__, url, store, str(count), stdout=asyncio.subprocess.PIPE
     )
     figures = json.loads((await process.communicate())[0])
-    print(f"{count:>7,} items: {figures['requests']:>7,} requests, {figures['cpu']:.1f} s of CPU, {figures['mb']:.0f} MB")
+    print(
+        f"{count:>7,} items: {figures['requests']:>7,} requests, {figures['cpu']:.1f} s of CPU, {figures['mb']:.0f} MB"
+    )
     return figures
 
 

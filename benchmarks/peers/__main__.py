@@ -23,7 +23,7 @@ import report
 from environments import CONTESTANTS, HOME, OURS, ROOT, install, isolate
 from measuring import measure
 
-COMPARED = ["cold", "chain", "tool", "fan", "uneven"]
+COMPARED = ["cold", "chain", "tool", "rounds", "fan", "uneven"]
 ALONE = {"store": ["chain1k", "stored"], "growth": ["chain1k", "chain10k", "fan1k", "fan10k"], "runs": ["runs"]}
 PARTS = [*COMPARED, *ALONE, "limit"]
 LIMITED = ["microcrew-groq", "langgraph", "crewai"]
@@ -60,6 +60,8 @@ def parse():
     options.parts, options.only = options.parts or PARTS, options.only or list(CONTESTANTS)
     if "limit" in options.parts and not all(map(importlib.util.find_spec, ("microcrew", "pytest"))):
         parser.error("The token bucket comes from the tests' server. Run: pip install -e . pytest")
+    if "rounds" in options.parts and not importlib.util.find_spec("trustme"):
+        parser.error("The certificate for `rounds` comes from trustme. Run: pip install trustme")
     if not cells(options):
         parser.error(f"Nothing to run: {', '.join(ALONE)} are for microcrew, and limit for {', '.join(LIMITED)}.")
     return options

@@ -6,12 +6,13 @@ from report import ROWS, column, measured, show
 
 COLOURS = dict.fromkeys(PEERS, "#8b96a5") | {"microcrew": "#1f6fd0", "microcrew-groq": "#1f6fd0"}
 FLOOR = "#d3d8df"
+DRAWN = [row for row in ROWS if row.workload != "uneven"]  # whose bars are all alike
 
 
 def draw(results, path):
     plt.switch_backend("agg")
     figure, panels = plt.subplots(2, 3, figsize=(11, 6.4), sharey=True, layout="constrained")
-    for row, panel in zip(ROWS, panels.flat, strict=True):
+    for row, panel in zip(DRAWN, panels.flat, strict=True):
         cells = column(results, row)
         lengths = [cell if measured(cell) else 0 for cell in cells.values()]
         labels = [CONTESTANTS[name].label for name in cells]

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import signal
+import ssl
 import sys
 import tempfile
 import time
@@ -14,6 +15,7 @@ from server import Model, serve
 from workloads import WORKLOADS
 
 WORKER = Path(__file__).resolve().with_name("worker.py")
+AUTHORITY = HOME / "authority.pem"
 START = 120  # seconds for imports and the warm-up, after which a process counts as stuck
 
 
@@ -26,8 +28,9 @@ async def measure(contestant, name, size, seconds, profile):
         model = Limited(workload)
     else:
         model = Model(workload)
-    server = await serve(model)
-    url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    tls = _tls() if name == "rounds" else None
+    server = await serve(model, tls)
+    url = f"{'https' if tls else 'http'}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
     command = [CONTESTANTS[contestant].python, WORKER, CONTESTANTS[contestant].module, name, url]
     command += [str(size), str(seconds)]
     if profile:
@@ -35,7 +38,7 @@ async def measure(contestant, name, size, seconds, profile):
         print(f"Profile: {command[-1]}", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         began, cpu = time.perf_counter(), time.process_time()
-        status = await _run(command, Path(folder), seconds + START)
+        status = await _run(command, Path(folder), seconds + START, {"SSL_CERT_FILE": str(AUTHORITY)} if tls else {})
         figures = {"process": time.perf_counter() - began, "server_cpu": time.process_time() - cpu} | model.notes()
         server.close()
         if status == -signal.SIGALRM:
@@ -51,9 +54,19 @@ async def measure(contestant, name, size, seconds, profile):
     return figures
 
 
-async def _run(command, folder, seconds):
+def _tls():
+    """A server's context, by an authority that is made for this measurement and that the contestant trusts."""
+    import trustme
+
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(AUTHORITY)
+    return context
+
+
+async def _run(command, folder, seconds, variables):
     """The exit status, or None past the time limit. The process sees none of the user's keys, proxies or settings."""
-    env = QUIET | {"PATH": os.defpath, "HOME": str(HOME), "LANG": "C.UTF-8"}
+    env = QUIET | variables | {"PATH": os.defpath, "HOME": str(HOME), "LANG": "C.UTF-8"}
     with open(folder / "log", "w") as log:
         streams = {"stdin": asyncio.subprocess.DEVNULL, "stdout": log, "stderr": log}
         process = await asyncio.create_subprocess_exec(*command, cwd=folder, env=env, **streams)

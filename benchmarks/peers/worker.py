@@ -14,7 +14,7 @@ import sys
 import time
 from contextlib import asynccontextmanager
 
-from workloads import WORKLOADS, add, node, tool_calls
+from workloads import WORKLOADS, node, tool_calls
 
 
 def megabytes(field):
@@ -38,7 +38,7 @@ async def measure(build, graph, runs, tools):
 
 async def main(contestant, name, url, size, seconds, profile=None):
     graph, runs, tool = WORKLOADS[name](int(size)) if int(size) else WORKLOADS[name]()
-    tools = [add] if tool else []
+    tools = [tool] if tool else []
     connect = importlib.import_module(f"contestants.{contestant}").connect
     async with asynccontextmanager(connect)(url, name) as build:
         if name not in ("cold", "limit"):

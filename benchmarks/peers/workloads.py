@@ -6,10 +6,11 @@ from collections import namedtuple
 MODEL, KEY, SYSTEM = "test-model", "test-key", "You are a careful worker."
 NO_LIMIT = 10_000  # for whatever caps a contestant's connections, threads or steps
 TERMS = {"a": 7_000_000, "b": 654_321}  # what the server asks the tool to add
+ROUNDS = 30  # of the workload of that name, whose replies are streamed over TLS
 tool_calls = []
 
 Node = namedtuple("Node", "name task needs")
-Workload = namedtuple("Workload", "graph runs tool", defaults=(1, False))
+Workload = namedtuple("Workload", "graph runs tool", defaults=(1, None))
 
 
 def add(a: int, b: int) -> int:
@@ -21,6 +22,16 @@ def add(a: int, b: int) -> int:
     """
     tool_calls.append(a + b)
     return a + b
+
+
+def read_page(page: int) -> str:
+    """Read one page of the handbook.
+
+    Args:
+        page: The page's number.
+    """
+    tool_calls.append(page)
+    return "".join(f"Rule {page}.{line}: a kettle is descaled once a month.\n" for line in range(60)) + "end-of-page"
 
 
 def node(name, needs=(), ms=0):
@@ -47,7 +58,8 @@ def uneven():
 WORKLOADS = {
     "cold": lambda size=1: Workload(chain(1)),
     "chain": lambda size=100: Workload(chain(size)),
-    "tool": lambda size=100: Workload(chain(1), runs=size, tool=True),
+    "tool": lambda size=100: Workload(chain(1), runs=size, tool=add),
+    "rounds": lambda size=5: Workload(chain(1), runs=size, tool=read_page),
     "fan": lambda size=1_000: Workload(fan(size, 200)),
     "uneven": lambda size=9: Workload(uneven()),
     "limit": lambda size=60: Workload(fan(size, 0)),  # the token bucket sets the pace

@@ -13,7 +13,11 @@ async def connect(url, workload):
         async def ask(node, prompt):
             return (await agents[node.name].arun(prompt)).content
 
-        return by_hand(graph, ask)
+        async def stream(node, prompt):
+            events = [event async for event in agents[node.name].arun(prompt, stream=True)]
+            return "".join(event.content or "" for event in events).rpartition(".")[2]  # after the last remark
+
+        return by_hand(graph, stream if workload == "rounds" else ask)
 
     async with sdk.client(url, workload) as client:
         model = OpenAIChat(id=MODEL, async_client=client)

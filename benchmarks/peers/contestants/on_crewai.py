@@ -36,10 +36,10 @@ def as_agents(graph, agents):
 async def connect(url, workload):
     def build(graph, tools):
         settings = {"goal": "Report.", "backstory": SYSTEM, "llm": llm, "tools": [tool(function) for function in tools]}
-        agents = {node.name: Agent(role=node.name, cache=False, **settings) for node in graph}
-        return (as_crew if workload in ("tool", "limit") else as_agents)(graph, agents)
+        agents = {node.name: Agent(role=node.name, cache=False, max_iter=NO_LIMIT, **settings) for node in graph}
+        return (as_crew if workload in ("tool", "rounds", "limit") else as_agents)(graph, agents)
 
     if workload != "limit":
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(NO_LIMIT))
-    llm = LLM(model=f"openai/{MODEL}", base_url=f"{url}/v1", api_key=KEY)
+    llm = LLM(model=f"openai/{MODEL}", base_url=f"{url}/v1", api_key=KEY, stream=workload == "rounds")
     yield build

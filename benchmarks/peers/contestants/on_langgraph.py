@@ -74,5 +74,7 @@ async def connect(url, workload):
         return (map_reduce if graph[0].name == "first" else functional)(graph, ask)
 
     async with sdk.http_client(workload) or nullcontext() as http:
-        model = ChatOpenAI(model=MODEL, base_url=f"{url}/v1", api_key=KEY, http_async_client=http)
+        model = ChatOpenAI(
+            model=MODEL, base_url=f"{url}/v1", api_key=KEY, http_async_client=http, streaming=workload == "rounds"
+        )
         yield build

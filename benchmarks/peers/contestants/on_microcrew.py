@@ -12,14 +12,17 @@ def builder(llm, workload):
         agents = {}
         with Crew(llm=llm, verbose=False, **SETTINGS.get(workload, {})) as crew:
             for node in graph:
-                agents[node.name] = Agent(node.name, SYSTEM, node.task, tools=tools)
+                agents[node.name] = Agent(node.name, SYSTEM, node.task, tools=tools, max_rounds=NO_LIMIT)
                 for name in node.needs:
                     agents[name] >> agents[node.name]
 
         async def run():
             return (await crew.arun()).output
 
-        return run
+        async def stream():
+            return [event async for event in crew.astream()][-1].output
+
+        return stream if workload == "rounds" else run
 
     return build
 

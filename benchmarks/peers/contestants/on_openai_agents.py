@@ -2,7 +2,7 @@
 
 from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool
 from contestants import sdk
-from workloads import MODEL, SYSTEM, by_hand
+from workloads import MODEL, NO_LIMIT, SYSTEM, by_hand
 
 
 async def connect(url, workload):
@@ -13,7 +13,13 @@ async def connect(url, workload):
         async def ask(node, prompt):
             return (await Runner.run(agents[node.name], prompt)).final_output
 
-        return by_hand(graph, ask)
+        async def stream(node, prompt):
+            result = Runner.run_streamed(agents[node.name], prompt, max_turns=NO_LIMIT)
+            async for _ in result.stream_events():
+                pass
+            return result.final_output
+
+        return by_hand(graph, stream if workload == "rounds" else ask)
 
     async with sdk.client(url, workload) as client:
         model = OpenAIChatCompletionsModel(MODEL, client)

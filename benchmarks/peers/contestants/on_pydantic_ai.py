@@ -15,7 +15,14 @@ async def connect(url, workload):
         async def ask(node, prompt):
             return (await agents[node.name].run(prompt)).output
 
-        return by_hand(graph, ask)
+        async def watch(context, events):
+            async for _ in events:
+                pass
+
+        async def stream(node, prompt):
+            return (await agents[node.name].run(prompt, event_stream_handler=watch)).output
+
+        return by_hand(graph, stream if workload == "rounds" else ask)
 
     async with sdk.client(url, workload) as client:
         model = OpenAIChatModel(MODEL, provider=OpenAIProvider(openai_client=client))

@@ -22,6 +22,8 @@ async def connect(url, workload):
     # Its own templates are parsed from YAML for each agent, and are far longer than the others' prompts.
     templates = EMPTY_PROMPT_TEMPLATES | {"system_prompt": SYSTEM}
     settings = {"prompt_templates": templates, "verbosity_level": LogLevel.OFF}
+    if workload == "rounds":
+        settings |= {"stream_outputs": True, "max_steps": NO_LIMIT}
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(NO_LIMIT))
     limits = type(openai.DEFAULT_CONNECTION_LIMITS)(max_connections=NO_LIMIT, max_keepalive_connections=100)
     with openai.DefaultHttpxClient(limits=limits) as http:
