@@ -31,7 +31,7 @@ class Keys(Protocol):
     """The parts of a key that only the runtime can work out, each as JSON. See `runtime/keys.py`."""
 
     def model(self, llm: Any) -> str: ...
-    def messages(self, request: ModelRequest) -> str: ...
+    def messages(self, request: ModelRequest) -> list[str]: ...
     def code(self, fn: Callable[..., Any]) -> str: ...
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str: ...
 
@@ -55,8 +55,8 @@ class Call(Generic[T]):
     is_approval: ClassVar[bool] = True  # whether its `question` takes a yes or a no
     mutable_outcome: ClassVar[bool] = False
 
-    def key(self, keys: Keys) -> str:
-        """All that decides the outcome, as JSON. Stored runs depend on this staying as it is."""
+    def key(self, keys: Keys) -> list[str]:
+        """All that decides the outcome, as JSON in pieces. Stored runs depend on this staying as it is."""
         raise NotImplementedError
 
     def question(self) -> str | None:
@@ -102,9 +102,9 @@ class AskModel(ModelRequest, Call[Reply]):
     llm: Any = None
     requests = 1
 
-    def key(self, keys: Keys) -> str:
+    def key(self, keys: Keys) -> list[str]:
         tools = [[tool.name, tool.description, tool.parameters] for tool in self.tools]
-        return f'["model",{keys.model(self.llm)},{keys.messages(self)},{encode([tools, self.schema])[1:]}'
+        return [f'["model",{keys.model(self.llm)},[', *keys.messages(self), f"],{encode(tools)},{encode(self.schema)}]"]
 
     async def make(self, means: Means) -> Reply:
         reply: Reply = await means.models.complete(self.llm, self, means.emit)
@@ -141,10 +141,10 @@ class RunTool(Call[ToolResult]):
     inputs: dict[str, Any] = field(default_factory=dict)  # for its `Input` parameters
     tool: Tool | None = None
 
-    def key(self, keys: Keys) -> str:
+    def key(self, keys: Keys) -> list[str]:
         """The tool's code and description are left out, so that editing a comment never sends an email twice."""
         inputs = [digest_of_content(self.inputs)] if self.inputs else []
-        return encode(["tool", self.name, self.arguments, *inputs])
+        return [encode(["tool", self.name, self.arguments, *inputs])]
 
     def question(self) -> str | None:
         return permission_for(self.name, self.arguments) if self.approve else None
@@ -178,8 +178,8 @@ class RunFunction(Call[Any]):
     function: Function = None  # type: ignore[assignment]
     mutable_outcome = True
 
-    def key(self, keys: Keys) -> str:
-        return f'["step",{keys.code(self.function.code)},{keys.arguments(self.args, self.kwargs)}]'
+    def key(self, keys: Keys) -> list[str]:
+        return [f'["step",{keys.code(self.function.code)},{keys.arguments(self.args, self.kwargs)}]']
 
     async def make(self, means: Means) -> Any:
         fn = self.function.fn
@@ -218,8 +218,8 @@ class AskPerson(Call[str]):
     text: str
     is_approval: bool = False  # type: ignore[misc]
 
-    def key(self, keys: Keys) -> str:
-        return encode(["ask", self.text])
+    def key(self, keys: Keys) -> list[str]:
+        return [encode(["ask", self.text])]
 
     def question(self) -> str:
         return self.text

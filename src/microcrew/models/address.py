@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -17,6 +18,7 @@ class Address:
     on_this_machine: bool = False
 
 
+@functools.lru_cache(maxsize=64)
 def read_address(given: str, path: str) -> Address:
     """`path` is that of the endpoint. People give an address with none of it, all of it, or up to its version."""
     try:

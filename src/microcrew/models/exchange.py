@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -192,7 +191,7 @@ def with_discarded(reply: Reply, discarded: Usage) -> Reply:
 
 def _parsed(text: str) -> Any:
     try:
-        return json.loads(text, strict=False)
+        return transport.from_json(text)
     except ValueError:
         if text.lstrip().startswith("{") and '"choices"' in text:  # half a reply, whose words are no error's
             raise

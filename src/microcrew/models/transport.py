@@ -21,6 +21,7 @@ from microcrew.models.failures import Failure
 from microcrew.models.providers import Provider
 from microcrew.records.errors import ConfigError, describe
 
+from_json = json.JSONDecoder(strict=False).decode  # models leave line breaks in strings
 MAX_REPLY = 32 * 2**20  # bytes, after decompression
 CONNECT = 20.0  # seconds
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
@@ -55,7 +56,7 @@ class Response:
             if data == b"[DONE]":
                 yield {"done": True}
             elif data.startswith((b"{", b"[")):
-                yield json.loads(data.decode(errors="replace"), strict=False)
+                yield from_json(data.decode(errors="replace"))
 
     async def _lines(self) -> AsyncIterator[bytearray]:
         # The SDKs' client has no limit on a line, and also ends one at U+2028, which JSON may hold.

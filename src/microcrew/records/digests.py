@@ -13,11 +13,33 @@ encode = json.JSONEncoder(separators=(",", ":"), sort_keys=True, default=repr).e
 
 
 def digest(value: Any) -> str:
-    return digest_of_text(encode(value))
+    return _hash(encode(value)).hexdigest()
 
 
-def digest_of_text(text: str) -> str:
-    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+def _hash(text: str) -> hashlib.blake2b:
+    return hashlib.blake2b(text.encode(), digest_size=16)
+
+
+class GrowingDigest:
+    """Digests of texts that begin alike, such as the rounds of a conversation. What they share is read once."""
+
+    def __init__(self, opening: str) -> None:
+        self._opening = opening
+        self._read: list[str] = []
+        self._state = _hash(opening)
+
+    def of(self, pieces: list[str], closing: str) -> str:
+        """The digest of the opening, the pieces and the closing. Only the last piece is expected to change."""
+        *lasting, last = pieces
+        if not lasting:
+            return _hash(self._opening + last + closing).hexdigest()
+        if lasting[: len(self._read)] != self._read:
+            self._read, self._state = [], _hash(self._opening)
+        self._state.update("".join(lasting[len(self._read) :]).encode())
+        self._read = lasting
+        whole = self._state.copy()
+        whole.update((last + closing).encode())
+        return whole.hexdigest()
 
 
 def digest_of_content(value: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from decimal import Decimal
 from functools import lru_cache
@@ -35,8 +36,7 @@ def merged(charges: Iterable[Charge]) -> tuple[Charge, ...]:
     for charge in charges:
         rate = charge[:3]
         if rate in by_rate:
-            amounts = (a + b for a, b in zip(by_rate[rate][3:], charge[3:], strict=True))
-            charge = Charge._make((*rate, *amounts))
+            charge = Charge(*rate, *map(operator.add, by_rate[rate][3:], charge[3:]))
         by_rate[rate] = charge
     return tuple(by_rate.values())
 

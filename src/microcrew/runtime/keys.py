@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from microcrew.engine.calls import Call
 from microcrew.records.calls import Path
-from microcrew.records.digests import digest, digest_of_text, encode
+from microcrew.records.digests import GrowingDigest, digest, encode
 from microcrew.records.messages import Message, ModelRequest
 from microcrew.runtime.content import Objects
 
@@ -40,22 +40,26 @@ class NodeKeys:
         self.run, self.path, self.key_path = run, path, key_path
         self.counts: dict[str, int] = {}
         self.encoded: list[str] = []  # the conversation so far
+        self.digest = GrowingDigest(f"[{encode(key_path)},")
 
     def key(self, call: Call[Any]) -> Key:
-        base = digest_of_text(f"[{encode(self.key_path)},{call.key(self)}]")
+        base = self.digest.of(call.key(self), "]")
         count = self.counts[base] = self.counts.get(base, 0) + 1
         if self.run.key_format == KEY_FORMAT:
             return Key(f"{base}-{count}")
-        old_base = digest_of_text(f"[{encode(self.path)},{call.key(_Format1(self.run, self.path, self.path))}]")
+        old = _Format1(self.run, self.path, self.path)
+        old_base = old.digest.of(call.key(old), "]")
         return Key(f"{base}-{count}", f"{old_base}-{count}" if old_base != base else "")
 
     def model(self, llm: Any) -> str:
         return encode(self.run.identity(llm))
 
-    def messages(self, request: ModelRequest) -> str:
+    def messages(self, request: ModelRequest) -> list[str]:
         del self.encoded[request.known :]
-        self.encoded += map(_encoded, request.messages[len(self.encoded) :])
-        return f"[{','.join(self.encoded)}]"
+        for message in request.messages[len(self.encoded) :]:
+            comma = "," if self.encoded else ""
+            self.encoded.append(comma + _encoded(message))
+        return self.encoded
 
     def code(self, fn: Callable[..., Any], key_format: int = KEY_FORMAT) -> str:
         if (id(fn), key_format) not in self.run.code:

@@ -17,6 +17,7 @@ from microcrew.records.usage import Usage
 
 # The keys under which services send reasoning or its signature, and want it back.
 _ECHOED = re.compile(r"reasoning_|thinking_|thought_|encrypted_|extra_content|provider_specific_fields")
+_USUAL = {"role", "content", "tool_calls"}
 _json = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -121,7 +122,7 @@ def _first_count(usage: Any, details: str, *names: str) -> int | None:
 
 class Stream:
     def __init__(self) -> None:
-        self.texts: dict[str, list[str]] = {}  # the pieces of each field that comes as text
+        self.texts: dict[str, list[str]] = {"content": []}  # the pieces of each field that comes as text
         self.others: dict[str, Any] = {}
         self.calls: list[dict[str, Any]] = []
         self.by_index: dict[Any, dict[str, Any]] = {}
@@ -139,15 +140,19 @@ class Stream:
             self._add_to_call(part)
         content = delta.get("content")
         text = content if isinstance(content, str) else text_of(content)  # a piece may be half a character
-        fields = {"content": text, "reasoning": delta.get("reasoning"), "refusal": delta.get("refusal")}
-        for key, value in (fields | _echoed(delta)).items():
-            if isinstance(value, str):
-                self.texts.setdefault(key, []).append(value)
-            elif isinstance(value, list):
-                _add_blocks(self.others.setdefault(key, []), value)
-            elif value:
-                self.others[key] = value
+        self.texts["content"].append(text)
+        for key, value in delta.items():
+            if value and key not in _USUAL and (key in ("reasoning", "refusal") or _ECHOED.match(key)):
+                self._add_to_field(key, value)
         return text
+
+    def _add_to_field(self, key: str, value: Any) -> None:
+        if isinstance(value, str):
+            self.texts.setdefault(key, []).append(value)
+        elif isinstance(value, list):
+            _add_blocks(self.others.setdefault(key, []), value)
+        else:
+            self.others[key] = value
 
     def _add_to_call(self, part: dict[str, Any]) -> None:
         function, index = part.get("function") or {}, part.get("index")
