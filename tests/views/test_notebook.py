@@ -3,6 +3,7 @@ import re
 import pytest
 from jupyter_client.manager import start_new_kernel
 
+from tests.browser import page  # noqa: F401
 from tests.views.samples import REVIEW_LOOP
 
 pytestmark = pytest.mark.slow
@@ -54,6 +55,10 @@ def cell():
 
 def of(messages, *kinds):
     return [content for kind, content in messages if kind in kinds]
+
+
+def html_of(messages, *kinds):
+    return "".join(content["data"].get("text/html", "") for content in of(messages, *kinds))
 
 
 def test_one_picture_follows_the_run_and_ends_as_the_final_one_above_the_log(cell):
@@ -154,8 +159,37 @@ with Crew() as crew, Map(over="items", name="each", tolerate=1):
     step(lambda item: 1 / item)
 crew.run({"items": list(range(200))});
 """)
-    shown = [one["data"].get("text/html", "") for one in of(messages, "display_data")]
-    updates = [one["data"]["text/html"] for one in of(messages, "update_display_data") if "text/html" in one["data"]]
-    assert sum("<progress" in output for output in shown) == 1
-    assert "200 of 200 items · 1 failed" in updates[-1]
+    assert html_of(messages, "display_data").count("<progress") == 1
+    assert "200 of 200 items · 1 failed" in html_of(messages, "update_display_data").rpartition("<progress")[2]
     assert "".join(content["text"] for content in of(messages, "stream")).count("\n") < 10
+
+
+# The contrast of each text against the nearest background behind it, as WCAG defines it.
+CONTRASTS = """texts => texts.filter(one => [...one.childNodes].some(n => n.data?.trim())).map(text => {
+    const light = colour => colour.match(/\\d+/g).slice(0, 3).map(part => ((part / 255 + 0.055) / 1.055) ** 2.4)
+        .reduce((sum, part, n) => sum + part * [0.2126, 0.7152, 0.0722][n], 0.05);
+    let behind = text;
+    while (getComputedStyle(behind).backgroundColor == "rgba(0, 0, 0, 0)") behind = behind.parentElement;
+    const ratio = light(getComputedStyle(text).color) / light(getComputedStyle(behind).backgroundColor);
+    return Math.max(ratio, 1 / ratio);
+})"""
+
+
+def test_in_a_browser_the_outputs_fit_and_can_be_read_on_any_theme_with_markdown_rendered(cell, page):  # noqa: F811
+    messages = cell("""
+with Crew(llm=ScriptedLLM(["# Tides\\n\\nThey are **high** <script>x</script>"])) as crew:
+    with Map(over="items", tolerate=1) as each:
+        step(lambda item: 1 / item)
+    each >> Agent("Writer of " + "very " * 40 + "long texts", "", "Write.")
+crew.run({"items": list(range(20))})
+""")
+    assert "**high**" not in "".join(content["text"] for content in of(messages, "stream"))
+    outputs = html_of(messages, "display_data", "execute_result")
+    for width, ink, paper in ((1200, "#000", "#fff"), (420, "#fff", "#111")):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.set_content(f'<body style="color:{ink};background:{paper}">{outputs}')
+        assert page.get_by_role("heading", name="Tides").count() == 2  # in the log, and in the result
+        assert page.locator("script").count() == 0
+        assert page.get_by_alt_text("The graph").evaluate("picture => picture.naturalWidth") > 420
+        assert page.evaluate("document.documentElement.scrollWidth") == width
+        assert min(page.locator("body *").evaluate_all(CONTRASTS)) >= 4.5

@@ -176,6 +176,20 @@ def test_a_failure_that_a_map_tolerates_is_told_apart_from_a_cause(tmp_path):
     assert "Scorer failed and the run went on ValueError: no such company" in words
 
 
+def test_a_tool_that_always_fails_does_not_hide_the_items_that_failed(tmp_path):
+    def reply(request):
+        if request.path[1] in range(500, 510):
+            return ValueError("no such company")
+        return "ok" if request.messages[-1].role == "tool" else call("registry", company="any")
+
+    with Crew(llm=ScriptedLLM(reply), verbose=False) as crew, Map(over="items", name="each", tolerate=10):
+        Agent("Scorer", "", "Score {item}.", tools=registry)
+    text = text_of(report_of(crew, {"items": list(range(520))}, tmp_path))
+    assert text.index("Scorer failed 10 times") < text.index("Scorer's call of registry failed 510 times")
+    unfolded = text.partition('<details class="more">')[0]
+    assert all(f'title="each[{n}] / Scorer"' in unfolded for n in range(500, 510))
+
+
 def test_a_map_of_any_size_gives_a_page_of_one_size_that_keeps_its_failures(tmp_path):
     with Crew(verbose=False) as crew, Map(over="items", name="map"):
         step(lambda item: 1 / (item - 1400), name="divide")

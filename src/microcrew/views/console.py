@@ -51,6 +51,10 @@ class Console:
             bar.logged = bar.ended
             self._say("…", bar.path, bar.caption)
 
+    def show_ending(self, end: events.NodeFinished, facts: str, said: str) -> None:
+        """Called when a node has run, with its output or error."""
+        self._say(MARKS.get(end.status, "!"), end.path, facts, said)
+
     def _begin(self, graph: Sketch) -> None:
         self._nodes = dict(walk(graph))
         self._total = sum(map(_works, self._nodes.values()))
@@ -154,7 +158,7 @@ class Console:
             self._say("↻", end.path, dotted("reused", saved))
         else:
             facts = dotted(end.status, duration(end.seconds), spent(end.usage), saved)
-            self._say(mark, end.path, facts, _own_words(end, node))
+            self.show_ending(end, facts, _own_words(end, node))
 
     def _show_run(self, end: events.RunFinished) -> None:
         self._terminal.erase_bar()

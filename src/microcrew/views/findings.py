@@ -12,6 +12,8 @@ from microcrew.records.usage import Usage
 from microcrew.views.progress import Address
 from microcrew.views.timeline import Row, Span
 
+FATAL, NODE, TOOL = range(3)  # what failed: the run, or only a node or a tool call
+
 
 @dataclass
 class Finding:
@@ -19,8 +21,12 @@ class Finding:
 
     title: str
     text: str
-    kind: str  # "failed" if the run failed by it, "wait" if the run went on
+    level: int  # FATAL, NODE or TOOL
     rows: list[Row] = field(default_factory=list)
+
+    @property
+    def fatal(self) -> bool:
+        return self.level == FATAL
 
 
 @dataclass
@@ -41,25 +47,25 @@ class Share:
 
 
 def findings_of(rows: list[Row]) -> list[Finding]:
-    """The errors that failed the run come first, and then the commonest."""
-    found: dict[tuple[str, str, str], Finding] = {}
+    """The gravest come first, and of those the commonest."""
+    found: dict[tuple[str, str, int], Finding] = {}
 
-    def note(row: Row, title: str, text: str, kind: str) -> None:
-        found.setdefault((title, text, kind), Finding(title, text, kind)).rows.append(row)
+    def note(row: Row, title: str, text: str, level: int) -> None:
+        found.setdefault((title, text, level), Finding(title, text, level)).rows.append(row)
 
     for row in rows:
         name = row.path[-1]
         if row.end and row.status == "failed" and not _only_passes_on(row):
             fatal = all(outer.status == "failed" for outer in row.lineage)
-            note(row, f"{name} failed", row.end.error, "failed" if fatal else "wait")
+            note(row, f"{name} failed", row.end.error, FATAL if fatal else NODE)
         for call in row.failed_tools:
-            note(row, f"{name}'s call of {call.name} failed", call.result, "wait")
-    return sorted(found.values(), key=lambda finding: (finding.kind != "failed", -len(finding.rows)))
+            note(row, f"{name}'s call of {call.name} failed", call.result, TOOL)
+    return sorted(found.values(), key=lambda finding: (finding.level, -len(finding.rows)))
 
 
 def explains(findings: list[Finding], error: str) -> bool:
     """Whether a run's error is no more than its nodes' errors. That of a budget or a store is its own."""
-    return not error or any(finding.kind == "failed" and finding.text[:80] in error for finding in findings)
+    return not error or any(finding.fatal and finding.text[:80] in error for finding in findings)
 
 
 def by_money(shares: list[Share]) -> list[Share]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -20,12 +21,13 @@ from microcrew.views.plot import LARGE, measure, picture_of
 from microcrew.views.progress import NodeProgress, Progress, walk
 from microcrew.views.repeats import Seen
 from microcrew.views.values import readable
-from microcrew.views.words import totals
+from microcrew.views.words import harmless, totals
 
 PAUSE = 0.25  # the least time between two drawings
 MAX_ROWS = 30
 MAX_ATTACHMENTS = 12
 MAX_OUTPUT = 10_000
+MARKDOWN = re.compile(r"^(#+ |[-*] |1\. |```|\|)|\*\*\w", re.MULTILINE)  # a heading, list, code, table or bold text
 
 
 class Live(Console):
@@ -66,6 +68,15 @@ class Live(Console):
         if bar not in self._displays:
             self._displays[bar] = self._new_display()
             self._displays[bar].display(_bar_output(bar), raw=True)
+
+    def show_ending(self, end: events.NodeFinished, facts: str, said: str) -> None:
+        if not (isinstance(end.output, str) and MARKDOWN.search(said)):
+            super().show_ending(end, facts, said)
+            return
+        super().show_ending(end, facts, "")
+        answer = harmless(clip(said, MAX_OUTPUT))
+        output = {"text/plain": answer, "text/html": pages.render("answer.html", answer=answer)}
+        self._new_display().display(output, raw=True)
 
     def _show_picture(self, start: events.RunStarted) -> None:
         lone = [member.kind for member in start.graph.members] == ["agent"]

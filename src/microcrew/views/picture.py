@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import importlib.util
 import os
+import re
 import subprocess
 import threading
 from collections.abc import Iterable
@@ -25,9 +27,12 @@ class Picture(graphviz.Digraph):  # type: ignore[misc]
 
     def _repr_mimebundle_(self, *args: Any, **options: Any) -> Any:
         try:
-            return {"text/plain": self.outline} | super()._repr_mimebundle_(*args, **options)
+            shown = super()._repr_mimebundle_(*args, **options)
         except ConfigError as error:
             return {"text/plain": f"{self.outline}\n\n{error}"}
+        if svg := shown.get("image/svg+xml"):
+            shown["text/html"] = _fitted(svg)
+        return {"text/plain": self.outline} | shown
 
     # graphviz runs `dot` through these three, for `pipe`, `render` and `view`.
 
@@ -51,6 +56,16 @@ class Picture(graphviz.Digraph):  # type: ignore[misc]
             target = Path(outfile or f"{source}.{format}")
             target.write_bytes(self.pipe(format=format, engine=engine))
             return os.fspath(target)
+
+
+def _fitted(svg: str) -> str:
+    """Jupyter cuts an SVG off at the cell's edge. This shrinks to fit, but to no less than half its size."""
+    width = re.search(r'width="(\d+)pt"', svg)
+    least = int(width[1]) // 2 if width else 0
+    source = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+    return (
+        f'<div style="overflow:auto"><img alt="The graph" src="{source}" style="max-width:max(100%,{least}pt)"></div>'
+    )
 
 
 def _by_pygraphviz(engine: str, format: str, source: list[str], otherwise: str) -> bytes:

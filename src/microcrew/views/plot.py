@@ -187,7 +187,7 @@ def _text(text: str) -> str:
 
 
 def _wrapped(text: str, width: int = LINE_LENGTH) -> str:
-    lines = textwrap.wrap(one_line(text, width * MAX_LINES), width) or [" "]
+    lines = textwrap.wrap(one_line(text), width, max_lines=MAX_LINES, placeholder="…") or [" "]
     return _text("\n".join(lines))
 
 

@@ -18,7 +18,7 @@ from microcrew.views.findings import by_money, explains, findings_of, shares_of
 from microcrew.views.plot import LARGE, measure, outline, picture_of
 from microcrew.views.progress import Progress, walk
 from microcrew.views.repeats import Seen
-from microcrew.views.timeline import Row, rows_of
+from microcrew.views.timeline import Row, in_trouble, rows_of
 from microcrew.views.transcript import transcript, value_block
 from microcrew.views.words import totals
 
@@ -58,6 +58,7 @@ def write_report(trace: Trace, path: str | os.PathLike[str]) -> pathlib.Path:
         rows=[row for row in rows if not row.parent],
         kept=kept,
         seen=Seen(),
+        in_trouble=in_trouble,
         label=label,
         transcript=transcript,
         value_block=value_block,
@@ -80,7 +81,7 @@ def _rows_to_keep(rows: list[Row], linked: list[Row]) -> set[Row]:
 
     for row in linked:
         keep(row)
-    troubled = [row for row in rows if row.troubled]
+    troubled = in_trouble(rows)
     for row in (*troubled[:MAX_TROUBLED], *rows[-10:], *sorted(rows, key=lambda row: _unit_of(row)[-1:])):
         if len(kept) >= limit:
             break

@@ -139,6 +139,11 @@ def rows_of(past: list[events.Event], progress: Progress) -> list[Row]:
     return list(rows.values())
 
 
+def in_trouble(rows: list[Row]) -> list[Row]:
+    """Those that failed come first, so that a tool which often fails can't crowd them out."""
+    return sorted((row for row in rows if row.troubled), key=lambda row: row.status != "failed")
+
+
 def _prefixes(path: Path) -> Iterator[Path]:
     return (path[:length] for length in range(len(path) - 1, 0, -1))
 
