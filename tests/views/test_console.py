@@ -44,8 +44,8 @@ def test_it_shows_who_runs_their_thoughts_calls_outputs_time_and_tokens(capsys):
         "Adder  add(a=1, b=2)",
         "Adder  add: 3",
         "Teller  started · 2 of 2",
-        f"s · {result['Teller'].usage.total_tokens} tokens\n  │ It is\n  │ three.\n",
-        f"s · {result.usage.total_tokens} tokens · 3 requests",
+        f"s · {result['Teller'].usage.total_tokens} tokens · $0\n  │ It is\n  │ three.\n",
+        f"s · {result.usage.total_tokens} tokens · $0 · 3 requests",
     ]
     assert sorted(expected, key=out.index) == expected
     assert "\x1b" not in out

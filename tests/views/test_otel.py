@@ -126,7 +126,7 @@ def test_a_retry_is_an_event_and_neither_unknown_nor_replayed_usage_is_counted(p
 @pytest.mark.parametrize("content", [False, True])
 def test_each_chat_span_says_why_its_reply_ended(provider, model_server, content):  # noqa: F811
     model_server.reply = [tool_call("shout", text="a"), Say("It was a dark", cut_off=True), "Done."]
-    with Crew(llm=model_server.llm(), verbose=False, on_event=Spans(provider, content=content)) as crew:
+    with Crew(llm=model_server.llm(max_tokens=4), verbose=False, on_event=Spans(provider, content=content)) as crew:
         Agent("A", "", "Go.", tools=shout)
     crew.run()
     chats = [span.attributes for span in provider.spans() if span.kind == SpanKind.CLIENT]

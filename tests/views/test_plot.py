@@ -160,7 +160,7 @@ def test_a_result_shows_status_time_and_tokens_and_marks_the_longest_path(render
         crew.run()
     picture = failure.value.result.plot()
     captions = {lines[0]: lines[-1] for lines in shapes(picture, "node")}
-    assert captions["Start"].endswith(f"s · {failure.value.result['Start'].usage.total_tokens} tokens")
+    assert captions["Start"].endswith(f"s · {failure.value.result['Start'].usage.total_tokens} tokens · $0")
     assert captions["Broken"].startswith("failed")
     assert captions["Never"] == "skipped"
     assert [lines[0] for lines in shapes(picture, "node critical")] == ["Start", "slow"]
@@ -173,7 +173,7 @@ def test_a_node_in_a_map_shows_the_sum_over_its_items_and_a_replay_shows_as_reus
     result = crew.run({"items": [1, 2, 3]})
     ((_, caption),) = shapes(result.plot(), "node")
     assert caption.startswith("3×")
-    assert caption.endswith(f"{result.usage.total_tokens} tokens")
+    assert caption.endswith(f"{result.usage.total_tokens} tokens · $0")
     assert shapes(crew.run(resume=result).plot(), "node") == [["Each", "reused · 3×"]]
 
 
