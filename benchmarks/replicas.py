@@ -102,7 +102,8 @@ class Trial:
             self.counts["seen"] += peek.status != 404
 
     async def hold_all(self, urls: list[str]) -> None:
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+        patient = aiohttp.ClientTimeout(total=900)
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=patient) as http:
             await asyncio.gather(*(self.talk(http, urls, f"user-{number}") for number in range(self.users)))
 
     def report(self, refunds: Counter[str], seconds: float) -> bool:

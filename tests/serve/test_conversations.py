@@ -19,6 +19,12 @@ def test_agent_and_invoke_carry_on_one_conversation(serve, store):
     assert crew.last_result is None and crew.agents[0].context == ""
 
 
+def test_a_message_that_has_had_its_reply_holds_no_place(serve, store, monkeypatch):
+    monkeypatch.setattr("microcrew.serve.service.MAX_RUNS", 1)
+    http = serve(crew_of(recall, store=store))
+    assert [say(http, "hi", session=f"s{n}") for n in range(10)] == ["hi"] * 10
+
+
 def test_a_message_with_no_session_starts_a_conversation_of_its_own(serve):
     http = serve(crew_of(recall))
     first, second = (http.post("/agent", json={"query": text}).json() for text in "ab")

@@ -105,6 +105,17 @@ def test_a_dead_replicas_run_is_taken_over_once_while_it_is_followed(serve, plac
     assert say(one, "next") == "orphan|orphan|next"
 
 
+def test_a_full_replica_still_takes_over(serve, tmp_path, monkeypatch):
+    monkeypatch.setattr("microcrew.serve.service.MAX_RUNS", 1)
+    shop = Refunds(store=tmp_path / "runs.db")
+    shop.open = False
+    http = serve(shop.crew)
+    assert [http.post("/runs", json={"inputs": "refund"}).status_code for _ in range(2)] == [202, 429]
+    leave_dead(shop.crew.store, "run")
+    assert events_of(http, "run")[-1]["output"] == "orphan"
+    shop.open = True
+
+
 def test_a_run_is_not_taken_over_if_it_keeps_dying_or_is_outdated_or_was_never_served(serve, tmp_path):
     place = tmp_path / "runs.db"
     crew = crew_of(recall, store=place)

@@ -28,6 +28,7 @@ class Dispatch:
     def __init__(self, ledger: MemoryLedger | StoreLedger, drive: Drive, crew: str, caller: Caller, wish: Wish) -> None:
         self.begun: asyncio.Future[Job] = asyncio.get_running_loop().create_future()
         self._ledger, self._drive, self._caller, self._wish = ledger, drive, caller, wish
+        self.is_in_flight = True  # until only its receipt is left to write
         self._arrived = time.time()
         self._content = digest(wish.content)
         self._key = None  # that of its receipt
@@ -117,6 +118,7 @@ class Dispatch:
     async def _mark_replied(self, job: Job, receipt: Receipt) -> None:
         """With no key, the reply goes out first. If this process died between the two the other way round, a
         message that is sent again for want of a reply would be taken for a new one."""
+        self.is_in_flight = False
         receipt = replace(receipt, replied=time.time())
         if not self._caller.key:
             job.land()

@@ -78,6 +78,7 @@ class Wish:
     deltas: bool = False
     is_message: bool = False  # then the same content, from one who has had no reply, is the same request
     run_id: str | None = None  # a name that the caller chose
+    is_takeover: bool = False  # the service's own wish, for a run whose replica has died
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class Watch:
 
         try:
             job = await service.known(nobody, run_id)
-            await service.start(nobody, Wish(decide, session=job.session, waits=False, deltas=True))
+            await service.start(nobody, Wish(decide, session=job.session, waits=False, deltas=True, is_takeover=True))
         except HTTPException as refusal:
             log.info("The run %s was not taken over. %s", run_id, refusal.detail)
         except MicrocrewError as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -37,7 +37,8 @@ class Service:
         self.store = crew.store if isinstance(crew.store, Store | None) else Store(crew.store)
         self.ledger = StoreLedger(self.store, self._name) if self.store else MemoryLedger(MAX_KEPT)
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._admitted: Counter[int] = Counter()  # by hops, so that callers can't use up their callbacks' room
+        # Takeovers and each depth of hops have a room, so that callers can't crowd out what they wait for.
+        self._rooms: defaultdict[tuple[int, bool], set[Dispatch]] = defaultdict(set)
 
     async def converse(
         self, caller: Caller, session_id: str, message: Any, *, waits: bool = True, deltas: bool = False
@@ -65,13 +66,15 @@ class Service:
 
         A client that waits takes the run along when it leaves, unless its Idempotency-Key says that it will be back.
         """
-        if self._admitted[caller.hops] >= MAX_RUNS:
+        room = self._rooms[caller.hops, wish.is_takeover]
+        if sum(other.is_in_flight for other in room) >= MAX_RUNS:
             raise HTTPException(429, f"{MAX_RUNS} runs are in flight. Try again shortly.", {"Retry-After": "1"})
-        self._admitted[caller.hops] += 1
         dispatch = Dispatch(self.ledger, self._drive, self._name, caller, wish)
+        room.add(dispatch)
         task = asyncio.create_task(dispatch.attend())
         self._tasks.add(task)
-        task.add_done_callback(lambda _: self._dismiss(task, caller))
+        task.add_done_callback(self._dismiss)
+        task.add_done_callback(lambda _: room.discard(dispatch))
         if wish.waits and not caller.key and (request := asyncio.current_task()):
             request.add_done_callback(lambda _: cancel_once(task))
         try:
@@ -86,9 +89,8 @@ class Service:
             raise HTTPException(503, "The run was cancelled.")
         return task.result()
 
-    def _dismiss(self, task: asyncio.Task[Any], caller: Caller) -> None:
+    def _dismiss(self, task: asyncio.Task[Any]) -> None:
         self._tasks.discard(task)
-        self._admitted[caller.hops] -= 1
         if not task.cancelled():
             task.exception()  # its request has raised it, or has gone
 
