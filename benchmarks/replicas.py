@@ -1,6 +1,6 @@
 """Whether two replicas on PostgreSQL carry many users' conversations through the death of one.
 
-    python benchmarks/replicas.py [--users 200] [--store ADDRESS] [--keys]
+    python benchmarks/replicas.py [--users 200] [--store ADDRESS] [--keys] [--restart]
 
 Each user has one conversation, under the same session id as all the others: a greeting, a request for a refund, its
 approval, and a last message whose reply must hold their own history and nobody else's. Each message goes to a replica
@@ -8,6 +8,7 @@ chosen at random, and is sent again to the other if the connection breaks. With 
 
 The model is a stand-in on loopback. It answers the greetings only once all are waiting, so the conversations really
 are in flight together. One replica gets `kill -9` when the model is asked to follow up on half of the refunds.
+With --restart, the database crashes and starts again at that moment instead.
 With no --store, a PostgreSQL server is started for the run, which needs `pg_ctl` on the path.
 """
 
@@ -17,6 +18,7 @@ import random
 import shutil
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -53,7 +55,7 @@ class Trial:
         self.greetings = asyncio.Barrier(users)
         self.finished: set[str] = set()  # the users whose refund the model has heard of
         self.finished_at_kill: set[str] = set()
-        self.victim = None
+        self.strike = None
         self.counts: Counter[str] = Counter()
 
     async def model(self, request):
@@ -63,8 +65,8 @@ class Trial:
         if last["role"] == "tool":
             self.finished.add(last["content"].removeprefix("Refunded "))
             if len(self.finished) >= self.users // 2 and not self.finished_at_kill:
-                self.victim.kill()
                 self.finished_at_kill = set(self.finished)
+                self.strike()
         await asyncio.sleep(random.uniform(0, 0.5))
         if last["role"] == "tool":
             return last["content"]
@@ -117,19 +119,28 @@ class Trial:
         return not (self.counts["wrong"] or self.counts["seen"] or missing or repeated)
 
 
+def restart(server: PostgresServer) -> None:
+    server.crash()
+    server.start()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--users", type=int, default=200)
     parser.add_argument("--store", help="an empty store")
     parser.add_argument("--keys", action="store_true")
+    parser.add_argument("--restart", action="store_true")
     args = parser.parse_args()
+    if args.store and args.restart:
+        parser.error("--restart crashes the database, so it takes no --store")
     trial = Trial(args.users, args.keys)
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
-        store = args.store or stack.enter_context(PostgresServer(shutil.which("pg_ctl"), fsync=True)).emptied()
+        server = None if args.store else stack.enter_context(PostgresServer(shutil.which("pg_ctl"), fsync=True))
+        store = args.store or server.emptied()
         stand_in = stack.enter_context(ModelServer(trial.model))
         replicas = [stack.enter_context(process("-c", REPLICA, stand_in.url, store, cwd=folder)) for _ in range(2)]
-        trial.victim = replicas[0][0]
+        trial.strike = threading.Thread(target=restart, args=[server]).start if args.restart else replicas[0][0].kill
         started = time.perf_counter()
         asyncio.run(trial.hold_all([str(http.base_url) for _, http in replicas]))
         held = trial.report(Counter(Path(folder, "refunds").read_text().split()), time.perf_counter() - started)

@@ -58,6 +58,7 @@ class PostgreSQL:
         self.users = 0
         self.outage = 0.0  # when the server was last known to be away
         self._closed = threading.Event()
+        self._room = threading.Semaphore(MAX_CONNECTIONS)  # so that a wait for a busy pool is not taken for an outage
         settings = _CLIENT_DEFAULTS | settings | {"application_name": f"microcrew {self.driver}"}
         try:
             with psycopg.connect(**settings) as connection:
@@ -95,7 +96,7 @@ class PostgreSQL:
         deadline = time.monotonic() + PATIENCE
         while not self._closed.is_set():
             try:
-                with self._pool.connection(timeout=0.5) as connection:
+                with self._room, self._pool.connection(timeout=0.5) as connection:
                     if not writes:
                         return work(_Transaction(self, connection))
                     with connection.transaction():
