@@ -6,7 +6,7 @@ import asyncio
 import contextvars
 import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, overload
 
 from microcrew.engine import placeholders, prompts
 from microcrew.engine.calls import RunFunction
@@ -71,6 +71,9 @@ class Agent(Node, Generic[OutputT]):
     uses_model = True
     shows_form = True  # whether the prompt describes a typed output
 
+    @overload  # with a class as `output`, a type checker knows what the agent gives
+    def __init__(self, *arguments: Any, output: type[OutputT], **settings: Any) -> None: ...
+    @overload
     def __init__(
         self,
         name: str,
@@ -80,7 +83,22 @@ class Agent(Node, Generic[OutputT]):
         tools: Any = None,
         llm: LLMLike = None,
         *,
-        output: type[OutputT] | object = None,
+        output: object = None,
+        max_rounds: int = 10,
+        timeout: float | None = None,
+        check: Callable[[Any], Any] | None = None,
+        sees: Collection[str] | None = None,
+    ) -> None: ...
+    def __init__(  # type: ignore[misc]
+        self,
+        name: str,
+        backstory: str,
+        task_description: str,
+        task_expected_output: str = "",
+        tools: Any = None,
+        llm: LLMLike = None,
+        *,
+        output: Any = None,
         max_rounds: int = 10,
         timeout: float | None = None,
         check: Callable[[Any], Any] | None = None,

@@ -36,7 +36,8 @@ def as_agents(graph, agents):
 async def connect(url, workload):
     def build(graph, tools):
         settings = {"goal": "Report.", "backstory": SYSTEM, "llm": llm, "tools": [tool(function) for function in tools]}
-        agents = {node.name: Agent(role=node.name, cache=False, max_iter=NO_LIMIT, **settings) for node in graph}
+        settings |= {"max_iter": NO_LIMIT, "respect_context_window": False}  # or it summarises a long conversation
+        agents = {node.name: Agent(role=node.name, cache=False, **settings) for node in graph}
         return (as_crew if workload in ("tool", "rounds", "limit") else as_agents)(graph, agents)
 
     if workload != "limit":
