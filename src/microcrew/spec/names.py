@@ -57,7 +57,7 @@ class Names:
 
     def llm(self, spec: str | LLMSpec) -> LLM:
         folder = self.trusted("llm")
-        settings = {"model": spec} if isinstance(spec, str) else spec.model_dump()
+        settings: dict[str, Any] = {"model": spec} if isinstance(spec, str) else spec.model_dump()
         if variable := settings.pop("api_key_env", None):
             settings["api_key"] = FromEnvironment(variable)
         secret = {name: FromEnvironment(variable) for name, variable in settings.pop("headers_env", {}).items()}
