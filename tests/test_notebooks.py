@@ -29,7 +29,8 @@ def test_a_notebook_is_committed_with_its_outputs(name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
-def test_a_notebook_runs_in_a_real_kernel(name, default_model, tmp_path):
+def test_a_notebook_runs_in_a_real_kernel(name, default_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("MICROCREW_LLM", "groq")
     execute(name, tmp_path)
     assert default_model.requests
 

@@ -8,7 +8,21 @@ from datetime import date
 import pytest
 from pydantic import BaseModel
 
-from microcrew import Agent, Budget, ConfigError, Crew, GraphError, Human, Loop, Map, ModelError, step, tool
+from microcrew import (
+    Agent,
+    Budget,
+    ConfigError,
+    Crew,
+    GraphError,
+    Human,
+    Input,
+    Loop,
+    Map,
+    ModelError,
+    Store,
+    step,
+    tool,
+)
 from microcrew.evals import aevaluate, evaluate, rubric
 from microcrew.records.errors import ModelUnavailable
 from microcrew.testing import ScriptedLLM, call
@@ -151,6 +165,36 @@ def test_only_the_calls_that_changed_are_paid_for_however_the_cases_are_ordered(
     change = after.compare(before)
     assert ([case.inputs["word"] for case in change.fixed], change.broken) == (["dog", "cat", "bee"], [])
     assert (change.change, change.significant) == (0.75, False)
+
+
+def test_a_store_keeps_the_latest_scores_to_compare_with_until_its_run_is_deleted(place):
+    def table(task):
+        return str(evaluate(two_agents(ScriptedLLM(shout), task), CASES, store=place, verbose=False))
+
+    assert "earlier" not in table("Whisper it")
+    assert "4 fixed" in table("Shout {word}")
+    assert "0 requests" in table("Shout {word}")
+    with Store(place) as store:
+        store.delete("eval-two")
+    assert "earlier" not in table("Shout {word}")
+
+
+def test_a_tools_hidden_input_and_an_agents_check_work_in_each_case():
+    def look_up(word: Input[str]) -> str:
+        """Look it up."""
+        return word
+
+    def reply(request):
+        if len(request.messages) == 1:
+            return call("look_up", word="wasp")
+        found = request.messages[2].content
+        return found.upper() if "Louder." in request.prompt else found
+
+    def loud(answer):
+        return answer.isupper() or "Louder."
+
+    agent = Agent("A", "", "Go.", tools=look_up, llm=ScriptedLLM(reply), check=loud)
+    assert evaluate(agent, CASES, verbose=False).score == 1
 
 
 def test_repeats_are_separate_samples_of_one_case():

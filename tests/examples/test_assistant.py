@@ -80,12 +80,14 @@ def test_email_is_not_on_offer_until_it_is_switched_on(folder, program, monkeypa
         assert "Your tickets" in scripted(folder, "email", call("search_email")).run("Any mail?").output
 
 
-def test_the_score_counts_right_choices_on_messages_that_tuning_never_saw(default_model):
-    assert sorted(Counter(row["label"] for row in rows("messages.csv")).values()) == [5] * 6
+def test_the_score_counts_right_choices_on_messages_that_tuning_never_saw(default_model, folder):
+    assert sorted(Counter(row["expected"] for row in rows("messages.csv")).values()) == [5] * 5
     assert not {row["message"] for row in rows("messages.csv")} & {row["message"] for row in rows("tuning.csv")}
-    default_model.reply = lambda request: yaml.safe_load((EXAMPLE / "crew.yaml").read_text())["agents"][-1]["when"]
-    command = [sys.executable, EXAMPLE / "score_router.py", "--llm", "groq:any"]
-    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.endswith("\n5 of 30 right\n")
+    labels = {row["message"]: row["expected"] for row in rows("messages.csv")}
+    default_model.reply = lambda request: next(labels[message] for message in labels if message in request.prompt)
+    command = ["eval", folder / "crew.yaml", folder / "messages.csv", "--agent", "Router", "--llm", "groq:any"]
+    scored = subprocess.run([sys.executable, "-m", "microcrew", *command], capture_output=True, text=True, check=True)
+    assert scored.stdout.startswith("Router: 100.0% on 25 cases")
 
 
 @pytest.mark.model
@@ -98,7 +100,7 @@ def test_what_it_remembers_outlives_the_crew(folder):
 @pytest.mark.long
 @pytest.mark.timeout(900)
 def test_on_the_embedded_model_the_task_agent_adds_a_task(folder):
-    """The other agents are off: how well the router picks is score_router.py's to measure."""
+    """The other agents are off: how well the router picks is for `microcrew eval` to measure."""
     data = yaml.safe_load((folder / "crew.yaml").read_text())
     for agent in data["agents"][1:]:
         agent["enabled"] = agent["name"] == "Task"
