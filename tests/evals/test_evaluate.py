@@ -260,7 +260,7 @@ def test_an_interrupted_evaluation_resumes():
 
 
 def test_cases_come_from_a_spreadsheets_file_or_json_lines_also_in_async_code(tmp_path, caplog):
-    (tmp_path / "a.csv").write_text("Our cases;\n;\nword;expected\nant;ANT\n;\nbee;BEE\n", encoding="utf-8-sig")
+    (tmp_path / "a.csv").write_text("Our cases;\n;\nword;Expected\nant;ANT\n;\nbee;BEE\n", encoding="utf-8-sig")
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, CASES[:2])) + "\n\n")
     for name in ("a.csv", "a.jsonl"):
         scored = asyncio.run(aevaluate(shouting()[0], tmp_path / name, verbose=False))

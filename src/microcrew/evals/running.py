@@ -203,7 +203,8 @@ def _inputs_of(case: dict[str, Any]) -> dict[str, Any]:
 
 def _read_cases(given: Cases, needs_expected: bool) -> list[dict[str, Any]]:
     if isinstance(given, str | os.PathLike):
-        given, notes = read_file(given)
+        rows, notes = read_file(given)
+        given = [{EXPECTED if name.lower() == EXPECTED else name: cell for name, cell in row.items()} for row in rows]
         for note in notes:
             logging.getLogger("microcrew").warning(note)
     cases = list(given) if isinstance(given, Iterable) else []
