@@ -43,7 +43,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "--store": {"metavar": "FILE", "help": "keep runs and conversations in this SQLite file, or at postgresql://…"},
         "--run-id": {"metavar": "ID", "help": "name the run; if the store holds it, go on with it"},
         "--answer": {**pairs, "metavar": "ID=TEXT", "help": "answer a paused run's question; yes approves"},
-        "--budget": {**several, "type": _limit, "metavar": "DOLLARS", "help": "or tokens=N, requests=N, seconds=N"},
+        "--budget": {
+            **several,
+            "type": _limit,
+            "metavar": "DOLLARS",
+            "help": "the most to spend; also tokens=N, requests=N or seconds=N",
+        },
         "--json": {**switch, "help": "give the result as JSON"},
         "--quiet": {**switch, "help": "show no progress"},
     }
