@@ -1,4 +1,6 @@
 import json
+import sqlite3
+from contextlib import closing
 
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
@@ -40,6 +42,14 @@ def test_events_come_while_the_run_goes_on_and_leaving_them_does_not_stop_it(ser
     assert http.get(f"/runs/{run['run_id']}").json()["status"] == "running"
     gate.open = True
     assert events(http, run)[-1]["output"] == "go"
+
+
+def test_a_runs_state_is_read_without_its_events(serve, tmp_path):
+    http = serve(crew_of(recall, store=tmp_path / "runs.db"))
+    run = http.post("/runs?wait=1", json={"inputs": "hi"}).json()
+    with closing(sqlite3.connect(tmp_path / "runs.db")) as db:
+        db.execute("DROP TABLE events")
+    assert http.get(f"/runs/{run['run_id']}").json() == run
 
 
 def test_questions_are_answered_by_id(serve, store):

@@ -99,6 +99,7 @@ def test_nothing_that_a_run_shows_holds_the_password(postgres, tmp_path, capsys)
     assert PASSWORD not in repr([crew, crew.prepare_run(), result, crew.plot().source, page, capsys.readouterr()])
 
 
+@pytest.mark.slow
 def test_the_command_lists_and_deletes_by_address_and_shows_no_password(postgres):
     def command(*arguments):
         line = [sys.executable, "-m", "microcrew", "runs", "--store", postgres, *arguments]
@@ -110,5 +111,6 @@ def test_the_command_lists_and_deletes_by_address_and_shows_no_password(postgres
         run.begin("crew", None, {})
         assert PASSWORD not in repr(store)
     assert "has no run 'tuesday'" in command("--delete", "tuesday")
+    assert "unrecognized" in command("--stray", postgres)
     assert "monday" in command("--delete-older-than", "30d", "--json")
     assert "deleted: 1" in command("--delete-older-than", "0s")

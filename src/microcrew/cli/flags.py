@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from microcrew.cli.commands import plot, report, runs, serve, worker
 from microcrew.cli.importing import import_
@@ -22,9 +22,15 @@ ATTACHABLE = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".pdf")
 UNITS = {"dollars": float, "tokens": int, "requests": int, "seconds": float}
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """It quotes what it did not expect, which may be a store's address."""
+        super().error(re.sub(r"(?<=://)\S*(?=@)|(?<=password=)\S+", "***", message))
+
+
 def parse(argv: list[str]) -> argparse.Namespace:
     epilog = "Exit codes: 0 done, 1 failed, 2 a mistake in the command or the crew, 3 paused, 130 interrupted."
-    parser = argparse.ArgumentParser("microcrew", description="Run, draw and serve crews of agents.", epilog=epilog)
+    parser = _Parser("microcrew", description="Run, draw and serve crews of agents.", epilog=epilog)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     pairs: dict[str, Any] = {"action": "append", "default": [], "type": _pair}
     several: dict[str, Any] = {"action": "append", "default": []}
