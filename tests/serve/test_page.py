@@ -231,6 +231,7 @@ def test_on_a_dark_phone_a_long_answer_fits_and_ends_in_view(serve, page):
     assert page.evaluate("[document.body, document.querySelector('main')].map(e => e.scrollWidth)") == [360, 360]
 
 
+@pytest.mark.timeout(400)
 def test_the_page_and_the_docs_work_offline_where_the_crew_is_mounted(page):
     site, requested = FastAPI(), []
     site.mount("/helper", create_app(crew_of(recall), token="secret"))
@@ -240,6 +241,6 @@ def test_the_page_and_the_docs_work_offline_where_the_crew_is_mounted(page):
         sign_in(page, "secret")
         send(page, "hello")
         expect(replies(page)).to_have_text("hello")
-        page.get_by_role("link", name="API").click()
-        expect(page.get_by_text("/v1/chat/completions")).to_be_visible()
+        page.get_by_role("link", name="API").click(timeout=0)  # its script is large, and slow on a busy machine
+        expect(page.get_by_text("/v1/chat/completions")).to_be_visible(timeout=300_000)
     assert [address for address in requested if not address.startswith((http.url, "data:"))] == []

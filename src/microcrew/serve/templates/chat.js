@@ -188,6 +188,9 @@ function advance(step, event) {
     case "round_finished":
       step.note = step.used = `round ${event.round}`;
       break;
+    case "notice":
+      step.note = event.text;
+      break;
     case "waiting":
     case "retrying":
       step.note = `waiting ${Math.ceil(event.seconds)} s for the model`;
