@@ -5,21 +5,20 @@ llm: {model: local, temperature: 0} # or ollama:llama3.2; --llm overrides it
 
 agents:
   - name: Router
-    backstory: |-
-      You pick the app that can do a request. The apps:
-    task_description: "Request: {message}\nWhich app is needed?"
+    backstory: "You pass each of the user's messages to one of these helpers:"
+    task_description: "Message: {message}\nWhich helper is it for?"
     choices:
-      smalltalk: greetings, jokes, facts about the user
-      web: look up facts and news
-      files: read, write or list files
-      analysis: calculate from a CSV, or summarise
-      todo: tasks and reminders
-      email: read or send mail
+      chat: conversation, advice and creative writing; it also remembers and recalls personal facts about the user
+      web: looks up public facts, news and prices on the internet
+      files: opens, creates, saves and lists the user's files and documents
+      data: answers questions about a CSV file, spreadsheet or table; it also summarises a file
+      todo: "the user's to-do list: adds tasks and reminders, says what is due, and marks tasks as done"
+      email: reads, searches and sends the user's email
 
   - name: Chat
     enabled: true
     after: Router
-    when: smalltalk
+    when: chat
     backstory: You are a friendly assistant with a memory. Answer briefly.
     task_description: "{message}"
     tools:
@@ -43,14 +42,14 @@ agents:
     backstory: You keep the user's files. If a detail is missing, ask the user.
     task_description: "{message}"
     tools:
-      - ask_user # first, since a small model favours the last tools
+      - ask_user
       - Files: {root: workspace}
     max_rounds: 3
 
   - name: Data
     enabled: true
     after: Router
-    when: analysis
+    when: data
     backstory: You analyse the user's files.
     task_description: "{message}"
     tools:
