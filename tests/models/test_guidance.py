@@ -48,7 +48,7 @@ def test_each_guided_request_extends_the_last_so_that_the_server_reads_nothing_t
     server.reply = [ADD, ANSWER]
     run("local")
     first, second = (request["messages"] for request in server.requests)
-    result = "add gave: 3\n\nWhat is left of the task: Add 1 and 2."
+    result = "add gave: 3\n\nThe task was: Add 1 and 2."
     assert second == [*first, {"role": "assistant", "content": ADD}, {"role": "user", "content": result}]
 
 

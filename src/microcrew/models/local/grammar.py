@@ -24,13 +24,14 @@ array ::= "[" (value (", " value)*)? "]"
 object ::= "{" (string ": " value (", " string ": " value)*)? "}"
 """
 _TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+_NULL = {"type": "null"}
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
 
 
 def for_tools(tools: Sequence[ToolSpec], paragraphs: int) -> str:
     """What it needs, then either one of the tools with arguments of its types, or an answer."""
     choices = " | ".join([r'"none\n" .+', *map(_call, tools)])
-    need = r"[^\n]{1,160}" if tools else '"nothing more."'
+    need = r"[^\n]{1,240}" if tools else '"nothing more."'
     return rf'root ::= {_thinking(paragraphs)} "Need: " {need} "\nTool: " ({choices}){_JSON}'
 
 
@@ -61,17 +62,19 @@ def _call(tool: ToolSpec) -> str:
 
     An unwanted one is null. So is a required one that it lacks, and it must then go on with a question.
     """
-    whole = _in_full(tool.parameters, tool.parameters.get("required", ()))
-    gapped = _in_full(tool.parameters, ())
-    return rf'{_literal(tool.name + " ")} ({_rule(whole)} | {_rule(gapped)} "\nAsk: " [^\n]+)'
+    required = tool.parameters.get("required", ())
+    rules = tool.parameters.get("properties", {})
+    nullable = {name: {"anyOf": [rule, _NULL]} for name, rule in rules.items()}
+    whole = {name: rule if name in required else nullable[name] for name, rule in rules.items()}
+    forms = [_arguments(tool, whole)]
+    for lacking in (name for name in rules if name in required):
+        forms.append(_arguments(tool, nullable | {lacking: _NULL}) + r' "\nAsk: " [^\n]+')
+    return f"{_literal(tool.name + ' ')} ({' | '.join(forms)})"
 
 
-def _in_full(parameters: dict[str, Any], not_null: Sequence[str]) -> dict[str, Any]:
-    rules = {
-        name: rule if name in not_null else {"anyOf": [rule, {"type": "null"}]}
-        for name, rule in parameters.get("properties", {}).items()
-    }
-    return parameters | {"type": "object"} | ({"properties": rules, "required": [*rules]} if rules else {})
+def _arguments(tool: ToolSpec, rules: dict[str, Any]) -> str:
+    all_written = {"properties": rules, "required": [*rules]} if rules else {}
+    return _rule(tool.parameters | {"type": "object"} | all_written)
 
 
 def _rule(schema: Any) -> str:

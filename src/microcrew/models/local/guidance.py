@@ -58,11 +58,11 @@ def _read_choice(reply: Reply, call: ModelRequest) -> Reply:
 def _call_or_question(name: str, written: str, tools: tuple[ToolSpec, ...]) -> Message:
     """A call that lacks a required argument is a question: by `ask_user` if the agent has it, else as its answer."""
     arguments, _, question = written.partition("\nAsk: ")
-    made = tool_call(name, arguments)
-    required = [key for tool in tools if tool.name == name for key in tool.parameters.get("required", ())]
-    if question and any(made.arguments.get(key) is None for key in required):
+    if question:
         if not any(tool.name == "ask_user" for tool in tools):
             return Message("assistant", question)
         return Message("assistant", tool_calls=(ToolCall("ask_user", {"question": question}),))
+    made = tool_call(name, arguments)
+    required = [key for tool in tools if tool.name == name for key in tool.parameters.get("required", ())]
     given = {key: value for key, value in made.arguments.items() if value is not None or key in required}
     return Message("assistant", tool_calls=(replace(made, arguments=given),))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from microcrew.models.conversation import alternating
-from microcrew.models.local.lesson import LEFT, LESSON
+from microcrew.models.local.lesson import LESSON, REMINDER
 from microcrew.models.text_protocol import as_text_protocol
 from microcrew.records.messages import Message, ModelRequest, Task, ToolSpec
 
@@ -59,7 +59,7 @@ def _with_tools(call: ModelRequest) -> Iterator[Message]:
             task = own if own and own.position == position else Task(position, (), message.content)
             yield Message("user", _quoted(task))
         elif message.role == "tool":
-            yield Message("user", f"{message.name} gave: {message.content}{LEFT}{textwrap.shorten(task.text, 300)}")
+            yield Message("user", f"{message.name} gave: {message.content}{REMINDER}{textwrap.shorten(task.text, 300)}")
         elif message.role == "assistant":
             yield Message("assistant", _as_written(message, call.tools))
 
