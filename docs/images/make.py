@@ -10,7 +10,7 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from microcrew import Agent, Crew, Loop, Map, When, step, tool
+from microcrew import Agent, Crew, Human, Loop, Map, When, step, tool
 
 HERE = Path(__file__).resolve().parent
 
@@ -47,7 +47,7 @@ def flow_crew() -> Crew:
         with Map(name="sections") as sections:
             Agent("Drafter", "", "")
         publish = step(print, name="publish")
-        triage >> When("hard") >> research >> sections >> publish
+        triage >> When("hard") >> research >> sections >> Human("Reviewer", "Is it ready?") >> publish
         triage >> When("easy") >> Agent("Quick answer", "", "") >> publish
     return crew
 

@@ -67,17 +67,21 @@ def app(default_model, site, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)
 def test_the_page_shows_the_work_as_it_happens_and_keeps_the_post(app, default_model, site, page):  # noqa: F811
     post = "# On tides\n\nThey cost $5 or $6. ![x](http://127.0.0.1:1/leak.png)"
-    seen_the_rounds = threading.Event()
+    seen_the_wait, seen_the_rounds = threading.Event(), threading.Event()
+    refused = []
     replies = [
-        error(429, "slow down", {"retry-after": "4"}),
         *one_round("tides", "<b>The moon</b> pulls.", "tidal power"),
         *one_round("tidal power", "Rance."),
     ]
     site.search_status = 503
 
     async def reply(request):
+        if not seen_the_wait.is_set():
+            refused.append(request)
+            return error(429, "slow down", {"retry-after": "4"})
         if replies:
             return replies.pop(0)
         await asyncio.to_thread(seen_the_rounds.wait, 60)
@@ -92,6 +96,7 @@ def test_the_page_shows_the_work_as_it_happens_and_keeps_the_post(app, default_m
         page.get_by_role("textbox", name=label).fill(text, timeout=60_000)
     page.get_by_role("button", name="Write the post").click()
     shows("at its rate limit. Going on in")
+    seen_the_wait.set()
     shows("Writing the post…")
     page.reload()
     for text in ("A search failed", "<b>The moon</b> pulls.", "Search next for: tidal power", "That is enough."):
@@ -101,13 +106,15 @@ def test_the_page_shows_the_work_as_it_happens_and_keeps_the_post(app, default_m
     page.get_by_role("textbox", name="Model").fill("another")
     page.keyboard.press("Enter")
     shows("They cost $5 or $6.")
+    page.set_viewport_size({"width": 380, "height": 800})
+    page.emulate_media(color_scheme="dark")
     page.reload()
     expect(page.get_by_role("heading", name="On tides")).to_be_visible(timeout=60_000)
     with page.expect_download() as download:
         page.get_by_role("button", name="Download the post").click()
     assert download.value.path().read_text() == post
     assert page.locator("img[src*=leak]").count() == 0
-    assert len(default_model.requests) == 8
+    assert len(default_model.requests) - len(refused) == 7
     assert {(r["model"], r.headers["Authorization"]) for r in default_model.requests} == {
         ("chosen", "Bearer typed-key")
     }

@@ -190,6 +190,15 @@ def test_a_tool_that_always_fails_does_not_hide_the_items_that_failed(tmp_path):
     assert all(f'title="each[{n}] / Scorer"' in unfolded for n in range(500, 510))
 
 
+def test_of_many_open_questions_a_few_are_shown_and_the_rest_counted(tmp_path):
+    with Crew(verbose=False, on_question=lambda _: None) as crew, Map(over="items"):
+        Human("Editor", "Is {item} right?")
+    result = crew.run({"items": list(range(50))})
+    assert result._repr_html_().count(" right?") == 10
+    assert "40 more questions" in result._repr_html_()
+    assert "40 more questions" in text_of(result.report(tmp_path / "run.html"))
+
+
 def test_a_map_of_any_size_gives_a_page_of_one_size_that_keeps_its_failures(tmp_path):
     with Crew(verbose=False) as crew, Map(over="items", name="map"):
         step(lambda item: 1 / (item - 1400), name="divide")
