@@ -82,6 +82,7 @@ class ModelServer:
 
     def __init__(self, reply=None, ssl=None):
         self.reply, self.requests, self.ssl = reply, [], ssl
+        self.capabilities = ["completion", "vision"]  # of every model, as Ollama lists them
         self.refusal = lambda _: None  # gives the error for a request that the real service would not take
         # A process remembers what it learnt about an address, and a port can come round again.
         self.key = f"key-{next(_numbers):06}-{id(self):x}"
@@ -114,6 +115,8 @@ class ModelServer:
         self.url = f"{self.root}/v1"
 
     async def _handle(self, http):
+        if http.path.endswith("/api/show"):
+            return web.json_response({"capabilities": self.capabilities})
         body = Request(json.loads(await http.read() or "{}"))
         body.headers, body.path, body.query = http.headers, http.path, dict(http.query)
         self.requests.append(body)

@@ -95,6 +95,15 @@ def test_a_model_that_is_known_not_to_see_gets_no_request(at, attachment):
     assert not service.requests
 
 
+@pytest.mark.parametrize(("capabilities", "sent"), [(["completion"], False), (None, True)])
+def test_ollama_is_asked_whether_its_model_sees_since_it_would_answer_without_looking(at, capabilities, sent):
+    service = at("ollama")
+    service.server.capabilities = capabilities
+    result = look_at(service, PICTURE)
+    assert result.output == "ok" if sent else "can't see pictures" in result.error
+    assert len(service.requests) == sent
+
+
 @pytest.mark.parametrize("known", [True, False])
 def test_a_model_that_cannot_see_goes_on_without_the_pictures_that_tools_return(at, known):
     def visit(number: int) -> list:

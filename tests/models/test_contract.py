@@ -7,10 +7,10 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
+from microcrew.models import formats
 from microcrew.records.codec import jsonable
 from microcrew.records.errors import ModelUnavailable
 from tests.model_server import Raw, Say, error, schema_of, tool_call
-from tests.models.services import RULES as PROVIDERS
 
 PATHS = {
     "groq": "/openai/v1/chat/completions",
@@ -129,13 +129,17 @@ def test_each_request_begins_with_the_one_before_it_as_caches_need(provider):
     assert len(prompts) == 4 and all(later.startswith(earlier) for earlier, later in pairwise(prompts))
 
 
+def test_each_message_is_encoded_once_however_many_rounds_send_it(unstreamed, monkeypatch):
+    encoded, to_json = [], formats.to_json
+    monkeypatch.setattr(formats, "to_json", lambda value: encoded.append(value) or to_json(value))
+    unstreamed.run(*(tool_call("add", a=1000, b=n) for n in range(5)), "Done", tools=unstreamed.add, task="Add up.")
+    assert len(unstreamed.requests) == 6 and str(encoded).count("Add up.") == str(encoded).count("'1001'") == 1
+
+
 @pytest.mark.parametrize("reply", [error(401, "Bad key."), error(429, "Check your plan.", code="insufficient_quota")])
-def test_a_refused_key_or_a_spent_quota_makes_the_model_unavailable(at, reply):
-    for name in PROVIDERS:
-        service = at(name)
-        service.run(reply)
-        assert isinstance(service.error.__cause__, ModelUnavailable)
-    assert len(service.requests) == len(PROVIDERS)
+def test_a_refused_key_or_a_spent_quota_makes_the_model_unavailable(unstreamed, reply):
+    unstreamed.run(reply)
+    assert isinstance(unstreamed.error.__cause__, ModelUnavailable) and len(unstreamed.requests) == 1
 
 
 def test_a_cut_off_reply_is_not_an_answer(provider):

@@ -1,16 +1,13 @@
 """A real Ollama, serving a file that was converted for the embedded server."""
 
-import os
-import shutil
-import socket
-import subprocess
-import time
+from contextlib import closing
 from typing import Literal
 
 import pytest
 
 from microcrew import LLM, Agent, Crew, RunError
 from microcrew.models import local
+from tests.models.ollama_server import ollama_server
 
 pytestmark = [pytest.mark.model, pytest.mark.timeout(600), pytest.mark.xdist_group("ollama")]
 
@@ -38,33 +35,25 @@ Its result comes back in <tool_response>.{{ end }}<|im_end|>
 "arguments": {{ .Function.Arguments }}}</tool_call>{{ end }}{{ else }}{{ .Content }}{{ end }}<|im_end|>
 {{ end }}{{ end }}<|im_start|>assistant
 """
+# Ollama lets a model think only if the template renders its thinking.
+THINKING = """{{ range .Messages }}<|im_start|>{{ .Role }}
+{{ if .Thinking }}<think>{{ .Thinking }}</think>{{ end }}{{ .Content }}<|im_end|>
+{{ end }}<|im_start|>assistant
+{{ if .Think }}<think>{{ end }}"""
 
 
 @pytest.fixture(scope="module")
 def host(program, tmp_path_factory):
-    ollama, folder, weights = program("ollama"), tmp_path_factory.mktemp("ollama"), local.model_file(MODEL)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    settings = {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1", "HOME": str(folder), "OLLAMA_MODELS": str(folder)}
-    env = os.environ | settings | {"GOMP_SPINCOUNT": "1000"}  # else one busy core slows the model tenfold
-    with (folder / "log").open("w") as log, subprocess.Popen([ollama, "serve"], env=env, stderr=log) as server:
-        try:
-            while subprocess.run([ollama, "list"], env=env, capture_output=True).returncode:
-                assert server.poll() is None, (folder / "log").read_text()
-                time.sleep(0.1)
-            for name, template in {"plain": PLAIN, "with-tools": WITH_TOOLS}.items():
-                (folder / "Modelfile").write_text(f'FROM {weights}\nTEMPLATE """{template}"""\n')
-                subprocess.run([ollama, "create", name], env=env, cwd=folder, check=True, capture_output=True)
-            yield address
-        finally:
-            server.terminate()
-    shutil.rmtree(folder)  # it holds a copy of the weights
+    templates = {"plain": PLAIN, "with-tools": WITH_TOOLS, "thinking": THINKING}
+    modelfiles = {name: f'FROM {local.model_file(MODEL)}\nTEMPLATE """{text}"""\n' for name, text in templates.items()}
+    with ollama_server(program("ollama"), tmp_path_factory.mktemp("ollama"), modelfiles) as address:
+        yield address
 
 
 @pytest.fixture
 def ollama(host, monkeypatch):
     monkeypatch.setenv("OLLAMA_HOST", host)
-    return lambda name: LLM(f"ollama:{name}", temperature=0, max_tokens=80)
+    return lambda name, **settings: LLM(f"ollama:{name}", **{"temperature": 0, "max_tokens": 80, **settings})
 
 
 @pytest.mark.parametrize(("model", "by_text"), [("with-tools", False), ("plain", True)])
@@ -90,6 +79,31 @@ def test_a_crew_uses_a_tool_by_native_calls_and_by_the_fall_back_to_text(ollama,
     deltas = [event.text for event in events if event.kind == "text_delta" and event.node == "Reporter"]
     assert len(deltas) > 1 and "".join(deltas).endswith(result.output)
     assert "17" in result.output
+
+
+def first_turn(llm):
+    """The events up to a model's first reply, however good that is."""
+    with Crew(llm=llm, verbose=False) as crew:
+        Agent("Guide", "You are brief.", "Name the capital of Portugal.")
+    events = []
+    with closing(crew.stream()) as stream:
+        for event in stream:
+            events.append(event)
+            if event.kind == "model_finished":
+                return event.reply, [one.reason for one in events if one.kind == "retrying"]
+    raise AssertionError(events[-1].error)
+
+
+@pytest.mark.parametrize(("level", "thinks"), [("none", False), ("low", True)])
+def test_reasoning_turns_a_models_thinking_off_and_on(ollama, level, thinks):
+    reply, retries = first_turn(ollama("thinking", reasoning=level, max_tokens=8))
+    assert (bool(reply.message.reasoning), retries, reply.usage.cost) == (thinks, [], 0)
+
+
+@pytest.mark.long
+def test_a_model_that_cannot_think_goes_on_without_the_setting(ollama):
+    reply, (reason,) = first_turn(ollama("plain", reasoning="high", max_tokens=8))
+    assert reply.message.content and "does not support thinking" in reason and "without the reasoning" in reason
 
 
 def test_a_prompt_over_the_models_window_is_an_error_and_is_not_cut(ollama):

@@ -8,7 +8,7 @@ from typing import Any
 from microcrew.models import changes
 from microcrew.models.changes import Change
 from microcrew.models.conversation import rewritten
-from microcrew.models.formats import Json, Prompt, to_json
+from microcrew.models.formats import Prompt, to_json
 from microcrew.models.route import Route
 from microcrew.records.messages import ModelRequest
 
@@ -41,15 +41,15 @@ def body_of(
         stream=stream and (provider.streams_schemas or not schema),
         changes=needed,
         account=route.account,
-        encoded=route.encoded,
+        encoded=route.encoded[request.path],
     )
     body = route.format.encode(prompt) | {key: value for key, value in extra.items() if key != "stop"}
     fields = (
-        f"{to_json(key)}:{value if isinstance(value, Json) else to_json(value)}"
+        b"%s:%s" % (to_json(key), value if isinstance(value, bytes) else to_json(value))
         for key, value in _merged(body, llm.extra).items()
         if value is not None
     )
-    return f"{{{','.join(fields)}}}".encode(errors="replace")
+    return b"{%s}" % b",".join(fields)
 
 
 def _schema(route: Route, request: ModelRequest, needed: Collection[Change]) -> dict[str, Any] | None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from microcrew.models.address import read_address
-from microcrew.models.providers import COMPATIBLE, DEFAULT, PROVIDERS, Provider, meant
+from microcrew.models.providers import COMPATIBLE, DEFAULT, PROVIDERS, Provider, for_model, meant
 from microcrew.records.errors import ConfigError
 from microcrew.records.messages import ModelRequest, Reply
 
@@ -93,7 +93,7 @@ class LLM:
         if provider is None:
             return DEFAULT, self.model
         name = name.strip() or provider.default_model
-        return provider.for_model(name), name
+        return for_model(provider, name), name
 
     @property
     def is_bare(self) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from microcrew.models import changes
@@ -48,6 +49,7 @@ class Provider:
     think_tag: str = ""  # around reasoning that it leaves in the text, beside the usual ones
     reads_pdfs: bool = False
     sees: bool = True  # False if it is known to take no pictures
+    capabilities_path: str = ""  # where it lists what a model can do
 
     when_missing: str = ""  # advice for a model that it does not have
     when_down: str = ""
@@ -56,11 +58,14 @@ class Provider:
     def timeout(self) -> float:
         return 1800.0 if self.self_hosted else 300.0  # there, requests are served one at a time and the rest queue
 
-    def for_model(self, model: str) -> Provider:
-        for pattern, fields in self.other_models.items():
-            if re.search(pattern, model):
-                return replace(self, **fields)
-        return self
+
+@lru_cache(maxsize=256)
+def for_model(provider: Provider, model: str) -> Provider:
+    """A provider's row as it holds for one of its models."""
+    for pattern, fields in provider.other_models.items():
+        if re.search(pattern, model):
+            return replace(provider, **fields)
+    return provider
 
 
 def ollama_url(host: str) -> str:
@@ -131,6 +136,7 @@ _ROWS = (
         self_hosted=True,
         free=True,
         any_schema=True,
+        capabilities_path="/api/show",
         when_missing="Fetch it with `ollama pull {model}`, or choose another with llm= or MICROCREW_LLM.",
         when_down="Check that `ollama serve` is running, and OLLAMA_HOST.",
     ),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+from collections import defaultdict
 from typing import cast
 
 from microcrew.models import providers, transport
@@ -44,7 +45,8 @@ class Route:
         # What the run has found out about its conversations with this model.
         self.cuts = Cuts()
         self.documents = Documents(self.provider.reads_pdfs)
-        self.encoded = Encoded()
+        self.encoded: defaultdict[Path, Encoded] = defaultdict(Encoded)  # of the agents that are between rounds
+        self.sees: bool | None = None
         self.stale: set[str] = set()  # signed reasoning that the service takes no more
         self.cached_tools: dict[Path, tuple[ToolSpec, ...]] = {}  # those that open an agent's cached prompt
 

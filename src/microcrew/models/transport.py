@@ -119,17 +119,24 @@ class SdkClient:
     """Posts through a provider's own SDK, with its retries off."""
 
     def __init__(self, provider: Provider, url: str, tls: ssl.SSLContext, proxy: str | None) -> None:
+        from http.cookiejar import CookieJar
+
         import aiohttp
+
+        class NoCookies(CookieJar):
+            def extract_cookies(self, *_: Any, **__: Any) -> None:
+                """Looking for them is a tenth of a request's work."""
 
         module, _, client_class = provider.sdk.partition(".")
         sdk = importlib.import_module(module)
         limits = type(sdk.DEFAULT_CONNECTION_LIMITS)
         self._httpx = importlib.import_module(limits.__module__)  # httpx or its fork, whichever this SDK uses
         self._errors = (sdk.APIError, self._httpx.HTTPError, aiohttp.ClientError, aiohttp.http.HttpProcessingError)
-        http = sdk.DefaultAioHttpClient(
+        http_client = sdk.DefaultAioHttpClient(
             limits=limits(max_connections=100_000),  # to two of the SDKs, None means 100
             verify=tls,
             proxy=proxy,
+            cookies=NoCookies(),
             trust_env=False,
             follow_redirects=False,
             event_hooks={"response": [_pass_as_success]},
@@ -137,7 +144,11 @@ class SdkClient:
         # Given no key, an SDK would take the one in the environment. The real one is in each request's headers.
         self._no_key = dict.fromkeys(filter(None, ("Authorization", provider.key_header)), sdk.Omit())
         self._client = getattr(sdk, client_class)(
-            base_url=url, api_key="none", http_client=http, timeout=sdk.Timeout(None, connect=CONNECT), max_retries=0
+            base_url=url,
+            api_key="none",
+            http_client=http_client,
+            timeout=sdk.Timeout(None, connect=CONNECT),
+            max_retries=0,
         )
         self.close = self._client.close
         # CrewAI pins an Anthropic SDK from before `content`.

@@ -14,6 +14,7 @@ from microcrew.models.exchange import Exchange, Notify, with_discarded
 from microcrew.models.failures import Failure
 from microcrew.models.llm import StandIn
 from microcrew.models.route import Route
+from microcrew.models.sight import sees
 from microcrew.models.written_calls import tidy
 from microcrew.records.events import Retrying, TextDelta
 from microcrew.records.messages import Message, ModelRequest, Reply
@@ -29,15 +30,18 @@ class Turn:
 
     async def reply(self) -> Reply:
         route, by_text = self.route, self.route.by_text
-        if not route.provider.sees and attached(self.request):
+        if attached(self.request) and not await sees(route):
             raise Failure("blind", "was given a picture, or a PDF with a scanned page")
         try:
             reply = await (self._by_text() if by_text else self._natively())
         except Failure as failure:
+            route.encoded.pop(self.request.path, None)
             if failure.kind != "rejected":
                 raise
             reply = _salvaged(failure, self.request)
         message = tidy(reply.message, self.request, route.provider.think_tag)
+        if not message.tool_calls:
+            route.encoded.pop(self.request.path, None)
         if self.deltas and not reply.problem:
             self.deltas.finish(message.content)
         reason = reply.finish_reason or ("tool_call" if message.tool_calls else "stop")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
-from decimal import Decimal
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -43,6 +42,8 @@ def merged(charges: Iterable[Charge]) -> tuple[Charge, ...]:
 
 @lru_cache(maxsize=1024)
 def _listed_cost(charge: Charge) -> float | None:
+    from decimal import Decimal
+
     try:
         import genai_prices  # here, since it is slow to import
     except ModuleNotFoundError:

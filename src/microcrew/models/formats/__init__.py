@@ -1,6 +1,6 @@
 """Wire formats: what each module here provides, and what they all share.
 
-In an encoded request, a key whose value is None is left out.
+In an encoded request, a key whose value is None is left out, and a value in bytes is JSON already.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ import json
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
-from weakref import ref
 
 from microcrew.models import changes
 from microcrew.models.account import Account
@@ -19,7 +18,16 @@ from microcrew.records.attachment import Attachment
 from microcrew.records.messages import Message, ToolCall, ToolSpec
 from microcrew.records.usage import Usage
 
-to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+
+
+@dataclass(slots=True)
+class Encoded:
+    """What one agent has sent so far. Each round sends it all again, and only the new messages are encoded."""
+
+    messages: Sequence[Message] = ()
+    changes: Collection[Change] = ()
+    items: Sequence[bytes] = ()
 
 
 @dataclass(slots=True)
@@ -40,6 +48,17 @@ class Prompt:
     changes: Collection[Change]
     account: Account
     encoded: Encoded
+
+    def items(self, encode: Callable[[Sequence[Message], Prompt], Iterable[Any]]) -> list[bytes]:
+        """The JSON of each item that `encode` makes of the messages. It gets them in parts, cut before a reply."""
+        sent = self.encoded
+        new = self.messages[len(sent.messages) :]
+        goes_on = new and new[0].role == "assistant" and sent.changes == self.changes
+        if not (goes_on and self.messages[: len(sent.messages)] == sent.messages):
+            sent.items, new = (), self.messages
+        items = [*sent.items, *map(to_json, encode(new, self))]
+        sent.messages, sent.changes, sent.items = self.messages, self.changes, items
+        return items
 
     def parameters(self, tool: ToolSpec) -> dict[str, Any]:
         """A tool's schema. Some services refuse an empty list of required arguments, and others insist on one."""
@@ -91,32 +110,12 @@ class Format(Protocol):
     def decode(self, body: dict[str, Any]) -> Decoded: ...
 
 
-class Json(str):
-    """A value of a request's body that is JSON already."""
+def to_json(value: Any) -> bytes:
+    return _ENCODER.encode(value).encode(errors="replace")
 
 
-def json_list(items: Iterable[str]) -> Json:
-    return Json(f"[{','.join(items)}]")
-
-
-class Encoded:
-    """Messages as JSON. Each round of an agent sends all its earlier messages again, and they are encoded once."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[ref[Message], Collection[Change], list[str]]] = {}
-
-    def items(self, message: Message, prompt: Prompt, encode: Callable[[Message, Prompt], list[Any]]) -> list[str]:
-        """The JSON of each item that `encode` makes of a message."""
-        key, known = id(message), self._known
-        if key in known and known[key][1] == prompt.changes:
-            return known[key][2]
-        items = [to_json(item) for item in encode(message, prompt)]
-        if len(prompt.messages) > 2:  # most conversations end with their first request
-            known[key] = (ref(message, lambda _: known.pop(key, None)), prompt.changes, items)
-        return items
-
-    def all(self, messages: Iterable[Message], prompt: Prompt, encode: Callable[[Message, Prompt], list[Any]]) -> Json:
-        return json_list(item for message in messages for item in self.items(message, prompt, encode))
+def json_list(items: Iterable[bytes]) -> bytes:
+    return b"[%s]" % b",".join(items)
 
 
 def parts(message: Message, text_type: str, encode: Callable[[Attachment], dict[str, Any]]) -> list[dict[str, Any]]:

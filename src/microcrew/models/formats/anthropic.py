@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from microcrew.models import changes
-from microcrew.models.formats import Decoded, Json, Prompt, count, in_order, json_list, parts
+from microcrew.models.formats import Decoded, Prompt, count, in_order, json_list, parts
 from microcrew.models.reading import text_of, tool_call
 from microcrew.records.attachment import Attachment
 from microcrew.records.messages import Message
@@ -24,11 +25,12 @@ def encode(prompt: Prompt) -> dict[str, Any]:
         system["cache_control"] = {"type": "ephemeral"}
     output = {"format": _format(prompt.schema), "effort": None if prompt.reasoning == "none" else prompt.reasoning}
     tools = [{"name": t.name, "description": t.description, "input_schema": prompt.parameters(t)} for t in prompt.tools]
+    turns = prompt.items(_turns)
     return {
         "model": prompt.model,
         "tools": tools or None,
         "system": [system] if backstory.strip() else None,
-        "messages": _turns(prompt, caching),
+        "messages": json_list(_with_cache_marks(turns) if caching else turns),
         "output_config": {key: value for key, value in output.items() if value} or None,
         "thinking": {"type": "disabled"} if prompt.reasoning == "none" else None,
         "max_tokens": prompt.max_tokens,
@@ -49,21 +51,28 @@ def _format(schema: dict[str, Any] | None) -> dict[str, Any] | None:
         return None
 
 
-def _turns(prompt: Prompt, caching: bool) -> Json:
-    turns: list[tuple[str, list[str]]] = []
-    for message in prompt.messages:
+def _turns(messages: Sequence[Message], prompt: Prompt) -> list[dict[str, Any]]:
+    turns: list[dict[str, Any]] = []
+    for message in messages:
         role = "assistant" if message.role == "assistant" else "user"
-        blocks = [] if message.role == "system" else prompt.encoded.items(message, prompt, _blocks)
-        if turns and turns[-1][0] == role:
-            turns[-1][1].extend(blocks)
+        blocks = [] if message.role == "system" else _blocks(message, prompt)
+        if turns and turns[-1]["role"] == role:
+            turns[-1]["content"] += blocks
         elif blocks:
-            turns.append((role, list(blocks)))
-    if caching:
-        # The end of this prompt is written to the cache. That of the last is marked too, since the service looks
-        # back only twenty blocks for it, and a round of many calls has more.
-        for blocks in [blocks for role, blocks in turns if role == "user"][-2:]:
-            blocks[-1] = blocks[-1].removesuffix("}") + ',"cache_control":{"type":"ephemeral"}}'
-    return json_list(f'{{"role":"{role}","content":{json_list(blocks)}}}' for role, blocks in turns)
+            turns.append({"role": role, "content": blocks})
+    return turns
+
+
+def _with_cache_marks(turns: list[bytes]) -> list[bytes]:
+    """The end of this prompt is marked, to be written to the cache. So is the end of the one before it.
+
+    The service looks back only twenty blocks from a mark, and a round of many calls has more.
+    """
+    marked = list(turns)
+    for index in range(len(turns))[-3:]:
+        if turns[index].startswith(b'{"role":"user"'):
+            marked[index] = turns[index].removesuffix(b"}]}") + b',"cache_control":{"type":"ephemeral"}}]}'
+    return marked
 
 
 def _blocks(message: Message, prompt: Prompt) -> list[dict[str, Any]]:

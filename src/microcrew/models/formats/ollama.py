@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from microcrew.models.conversation import alternating, attachments_after_results
-from microcrew.models.formats import Decoded, Prompt, count
+from microcrew.models.formats import Decoded, Prompt, count, json_list
 from microcrew.models.reading import text_of, tool_call
 from microcrew.models.trimming import size
 from microcrew.records.messages import Message
@@ -27,7 +28,7 @@ def encode(prompt: Prompt) -> dict[str, Any]:
     }
     return {
         "model": prompt.model,
-        "messages": prompt.encoded.all(alternating(attachments_after_results(prompt.messages)), prompt, _message),
+        "messages": json_list(prompt.items(_messages)),
         "tools": [{"type": "function", "function": prompt.function(tool)} for tool in prompt.tools] or None,
         "format": prompt.schema,
         "think": False if prompt.reasoning == "none" else prompt.reasoning,
@@ -38,7 +39,11 @@ def encode(prompt: Prompt) -> dict[str, Any]:
     }
 
 
-def _message(message: Message, prompt: Prompt) -> list[dict[str, Any]]:
+def _messages(messages: Sequence[Message], prompt: Prompt) -> list[dict[str, Any]]:
+    return [_message(message, prompt) for message in alternating(attachments_after_results(messages))]
+
+
+def _message(message: Message, prompt: Prompt) -> dict[str, Any]:
     optional = {
         "tool_calls": [
             {"id": c.id, "function": {"name": c.name, "arguments": c.arguments}} for c in message.tool_calls
@@ -48,7 +53,7 @@ def _message(message: Message, prompt: Prompt) -> list[dict[str, Any]]:
         "images": [picture.base64 for picture in message.attachments],
         "thinking": prompt.kept(message),
     }
-    return [{"role": message.role, "content": message.content} | {k: v for k, v in optional.items() if v}]
+    return {"role": message.role, "content": message.content} | {key: value for key, value in optional.items() if value}
 
 
 def decode(body: dict[str, Any]) -> Decoded:

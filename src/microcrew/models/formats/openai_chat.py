@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from microcrew.models import changes
 from microcrew.models.conversation import alternating, attachments_after_results
-from microcrew.models.formats import Decoded, Prompt, count, parts
+from microcrew.models.formats import Decoded, Prompt, count, json_list, parts
 from microcrew.models.formats.strict import enforced_schema
 from microcrew.models.reading import text_of, tool_call
 from microcrew.records.attachment import Attachment
@@ -18,15 +19,15 @@ from microcrew.records.usage import Usage
 # The keys under which services send reasoning or its signature, and want it back.
 _ECHOED = re.compile(r"reasoning_|thinking_|thought_|encrypted_|extra_content|provider_specific_fields")
 _USUAL = {"role", "content", "tool_calls"}
+_CACHED = ("cached_tokens", "num_cached_tokens", "prompt_cache_hit_tokens")
 _json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def encode(prompt: Prompt) -> dict[str, Any]:
-    messages = alternating(attachments_after_results(prompt.messages))
     cap_name = "max_completion_tokens" if changes.COMPLETION_TOKENS in prompt.changes else "max_tokens"
     body: dict[str, Any] = {
         "model": prompt.model,
-        "messages": prompt.encoded.all(messages, prompt, _message),
+        "messages": json_list(prompt.items(_messages)),
         "tools": [{"type": "function", "function": prompt.function(tool)} for tool in prompt.tools] or None,
         "temperature": prompt.temperature,
         cap_name: prompt.max_tokens,
@@ -45,7 +46,11 @@ def encode(prompt: Prompt) -> dict[str, Any]:
     return body
 
 
-def _message(message: Message, prompt: Prompt) -> list[dict[str, Any]]:
+def _messages(messages: Sequence[Message], prompt: Prompt) -> list[dict[str, Any]]:
+    return [_message(message, prompt) for message in alternating(attachments_after_results(messages))]
+
+
+def _message(message: Message, prompt: Prompt) -> dict[str, Any]:
     content = parts(message, "text", _attachment) if message.attachments else message.content
     sent: dict[str, Any] = {"role": message.role, "content": content}
     if message.tool_call_id:
@@ -58,7 +63,7 @@ def _message(message: Message, prompt: Prompt) -> list[dict[str, Any]]:
         sent |= prompt.kept(message) or {}
     if changes.BLANK_REASONING in prompt.changes and message.role == "assistant":
         sent.setdefault("reasoning_content", message.reasoning)
-    return [sent]
+    return sent
 
 
 def _call(call: ToolCall, own: bool) -> dict[str, Any]:
@@ -81,7 +86,7 @@ def _echoed(fields: dict[str, Any]) -> dict[str, Any]:
 
 def decode(body: dict[str, Any]) -> Decoded:
     choice = (body.get("choices") or [{}])[0]
-    said, usage = choice.get("message") or {}, body.get("usage")
+    said, usage = choice.get("message") or {}, body.get("usage") or {}
     calls = []
     for call in said.get("tool_calls") or ():
         function = call.get("function") or {}
@@ -98,26 +103,22 @@ def decode(body: dict[str, Any]) -> Decoded:
 
 
 def _usage(usage: Any) -> Usage:
-    read, written, total = (
-        count(usage, "prompt_tokens"),
-        count(usage, "completion_tokens"),
-        count(usage, "total_tokens"),
-    )
+    read, written = count(usage, "prompt_tokens"), count(usage, "completion_tokens")
+    total = count(usage, "total_tokens")
     thought = _first_count(usage, "completion_tokens_details", "reasoning_tokens")
     if read is not None and written is not None and total is not None and total > read + written:
         thought, written = thought or total - read - written, total - read  # Gemini counts its thinking only there
-    cached = _first_count(
-        usage, "prompt_tokens_details", "cached_tokens", "num_cached_tokens", "prompt_cache_hit_tokens"
-    )
+    cached = _first_count(usage, "prompt_tokens_details", *_CACHED)
     return Usage(read, written, 1, cached, thought)
 
 
 def _first_count(usage: Any, details: str, *names: str) -> int | None:
     """A count in its usual place among the details, or else at the top under one of its names."""
-    for found in (count(usage, details, names[0]), *(count(usage, name) for name in names)):
-        if found is not None:
-            return found
-    return None
+    found = count(usage, details, names[0])
+    for name in names:
+        if found is None and name in usage:
+            found = count(usage, name)
+    return found
 
 
 class Stream:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from microcrew.models import changes
-from microcrew.models.formats import Decoded, Prompt, count, in_order, parts
+from microcrew.models.formats import Decoded, Prompt, count, in_order, json_list, parts
 from microcrew.models.formats.strict import enforced_schema
 from microcrew.models.reading import text_of, tool_call
 from microcrew.records.attachment import Attachment
@@ -18,7 +19,7 @@ def encode(prompt: Prompt) -> dict[str, Any]:
     # Strict mode is the default here, and it refuses optional fields and open dictionaries.
     return {
         "model": prompt.model,
-        "input": prompt.encoded.all(prompt.messages, prompt, _items),
+        "input": json_list(prompt.items(_input)),
         "tools": [{"type": "function", **prompt.function(tool), "strict": False} for tool in prompt.tools] or None,
         "text": prompt.schema and {"format": {"type": "json_schema", "strict": False, **enforced_schema(prompt)}},
         "reasoning": prompt.reasoning and {"effort": prompt.reasoning},
@@ -28,6 +29,10 @@ def encode(prompt: Prompt) -> dict[str, Any]:
         "include": None if changes.NO_INCLUDE in prompt.changes else ["reasoning.encrypted_content"],
         "stream": prompt.stream or None,
     }
+
+
+def _input(messages: Sequence[Message], prompt: Prompt) -> list[dict[str, Any]]:
+    return [item for message in messages for item in _items(message, prompt)]
 
 
 def _items(message: Message, prompt: Prompt) -> list[dict[str, Any]]:
