@@ -35,5 +35,6 @@ def as_function(check: Callable[[Any], Any]) -> Function:
 
 def _objection(verdict: Any) -> str | None:
     if isinstance(verdict, str):
-        return f"{prompts.REJECTED} {verdict}".strip()
+        told = f"{prompts.REJECTED} {verdict}".strip()
+        return f"{told}." if told[-1].isalnum() else told
     return None if verdict is None or verdict else prompts.REJECTED

@@ -43,10 +43,12 @@ class Human(Node):
         for _ in range(MAX_TRIES):
             async with scope.slot.lent():
                 answer = await scope.perform(AskPerson(scope.path, prompts.paragraphs(*shown, question, hint)))
+            if not self._typed:
+                return answer
             try:
-                return await self._typed.read(scope, answer) if self._typed else answer
+                return await self._typed.read(scope, answer)
             except ValueError as error:
-                hint = str(error)
+                hint = str(error).replace(self._typed.form, self._hint())  # which is worded for a person
         scope.world.retract(scope.path)
         raise NodeError(f"{MAX_TRIES} answers in a row could not be used. {hint}")
 
