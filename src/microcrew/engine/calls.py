@@ -36,7 +36,7 @@ class Keys(Protocol):
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str: ...
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Means:
     """What the machine that makes a call has for it."""
 
@@ -95,7 +95,7 @@ class Call(Generic[T]):
         return self
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class AskModel(ModelRequest, Call[Reply]):
     """A request, and the setting that says which model gets it."""
 
@@ -129,7 +129,7 @@ class AskModel(ModelRequest, Call[Reply]):
         return replace(self, llm=plan.llm if plan else None)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class RunTool(Call[ToolResult]):
     """Its approval is part of it and is not recorded alone, so a call that was in flight is asked about again."""
 
@@ -168,7 +168,7 @@ class RunTool(Call[ToolResult]):
         return replace(self, tool=plan.node.toolset()[self.name] if plan else None)
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class RunFunction(Call[Any]):
     """A step's function, or an agent's check."""
 
@@ -210,7 +210,7 @@ class RunFunction(Call[Any]):
         return replace(self, function=plan.node.function() if plan else None)  # type: ignore[arg-type]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class AskPerson(Call[str]):
     """A question, whose outcome is the answer's text."""
 

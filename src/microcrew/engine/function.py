@@ -24,7 +24,7 @@ _DICTS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Function:
     """`returns` is the type by which its value is stored. With `Any`, the value must be plain JSON."""
 

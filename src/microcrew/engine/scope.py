@@ -79,7 +79,7 @@ class World(Protocol):
     def finish(self, path: Path, status: Status, output: Any = None, error: str = "") -> None: ...
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Environment:
     """What the members of a group have in common."""
 
@@ -92,7 +92,7 @@ class Environment:
     received: dict[Node, tuple[Section, ...]] = field(default_factory=dict)  # by each agent, to leave as hand-overs
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Scope:
     """One node at work."""
 

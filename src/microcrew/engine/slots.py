@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 BURST = 8
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Slots:
     """A semaphore that serves the highest priority first, and equals in their order of arrival."""
 
@@ -45,7 +45,7 @@ class Slots:
         self.free, self.burst, slot.held = self.free - 1, self.burst + 1, True
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Slot:
     """One node's claim on the limit, which it holds within `async with slot`. A group's is not `needed`."""
 

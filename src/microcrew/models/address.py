@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import base64
 import functools
-from dataclasses import dataclass
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from microcrew.records.record import Record, record
 
-@dataclass(frozen=True)
-class Address:
+
+@record
+class Address(Record):
     url: str = ""  # the base URL with no credentials, fit to be shown and stored
     endpoint: str = ""  # where requests go
     login: str = ""  # the user and password, encoded for Basic authentication

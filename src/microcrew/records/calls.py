@@ -8,14 +8,15 @@ from typing import Any
 
 from microcrew.records.attachment import Attachment
 from microcrew.records.errors import ConfigError
+from microcrew.records.record import Record, record
 
 # Where a node runs: names from the top down. A number after a name is that node's
 # loop round (from 1), map item (from 0), or how often an agent has called the node after it.
 Path = tuple[str | int, ...]
 
 
-@dataclass(frozen=True)
-class ToolResult:
+@record
+class ToolResult(Record):
     """A tool's result as text, whole."""
 
     text: str
@@ -23,8 +24,8 @@ class ToolResult:
     attachments: tuple[Attachment, ...] = ()  # the text names each
 
 
-@dataclass(frozen=True)
-class Question:
+@record
+class Question(Record):
     """Something that only a person can settle. An approval takes `True` or `False`; any other takes text."""
 
     id: str

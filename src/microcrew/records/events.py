@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, ClassVar, Literal
 
 from microcrew.records.attachment import Attachment
 from microcrew.records.calls import Path, Question
 from microcrew.records.messages import Message, Reply, ToolSpec
-from microcrew.records.record import Record
+from microcrew.records.record import Record, record
 from microcrew.records.sketch import Sketch
 from microcrew.records.usage import Usage
 
 Status = Literal["done", "failed", "paused", "cancelled", "skipped", "pending"]
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Event(Record):
     """`node` is the node's name, or `None` for the run itself; `path` adds its groups, round and item."""
 
@@ -26,7 +26,7 @@ class Event(Record):
     path: Path
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class RunStarted(Event):
     kind = "run_started"
     graph: Sketch
@@ -34,12 +34,12 @@ class RunStarted(Event):
     session: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class NodeStarted(Event):
     kind = "node_started"
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class NodeFinished(Event):
     """Also sent for a skipped node. `usage` and `reused` cover everything inside the node."""
 
@@ -52,7 +52,7 @@ class NodeFinished(Event):
     reused: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ModelStarted(Event):
     """`messages` are those added since the node's previous call."""
 
@@ -63,7 +63,7 @@ class ModelStarted(Event):
     schema: dict[str, Any] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class TextDelta(Event):
     """A piece of a reply as it arrives. Only streams carry these; a retry starts the reply again."""
 
@@ -71,14 +71,14 @@ class TextDelta(Event):
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ModelFinished(Event):
     kind = "model_finished"
     reply: Reply
     reused: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ToolStarted(Event):
     kind = "tool_started"
     call_id: str
@@ -86,7 +86,7 @@ class ToolStarted(Event):
     arguments: dict[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ToolFinished(Event):
     """`result` is whole, even where the model was shown less."""
 
@@ -99,13 +99,13 @@ class ToolFinished(Event):
     attachments: tuple[Attachment, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class StepFinished(Event):
     kind = "step_finished"
     reused: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class RoundFinished(Event):
     """A loop ended a round. If the last one is not `satisfied`, the loop reached `max_rounds`."""
 
@@ -114,13 +114,13 @@ class RoundFinished(Event):
     satisfied: bool
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class MapStarted(Event):
     kind = "map_started"
     items: int
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class ItemFinished(Event):
     """One item of a map has ended. Its path is the map's, and then its number."""
 
@@ -130,7 +130,7 @@ class ItemFinished(Event):
     error: str = ""
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Planned(Event):
     """A node made a crew during the run, which now runs inside it."""
 
@@ -138,7 +138,7 @@ class Planned(Event):
     graph: Sketch
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Waiting(Event):
     """A request is held back for a rate limit, for about `seconds`."""
 
@@ -147,7 +147,7 @@ class Waiting(Event):
     seconds: float
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Retrying(Event):
     """A request failed, and is sent again after `seconds`, changed if `reason` says so."""
 
@@ -157,7 +157,7 @@ class Retrying(Event):
     seconds: float = 0.0
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class FellBack(Event):
     kind = "fell_back"
     model: str
@@ -165,7 +165,7 @@ class FellBack(Event):
     reason: str
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Notice(Event):
     """Something that the user should know, such as which model was chosen."""
 
@@ -173,13 +173,13 @@ class Notice(Event):
     text: str
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Asked(Event):
     kind = "asked"
     question: Question
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Answered(Event):
     """A person has answered what was `Asked`."""
 
@@ -187,7 +187,7 @@ class Answered(Event):
     question: Question
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class RunFinished(Event):
     """The last event. Listeners get it with the `Result`; a trace or a store keeps it without."""
 

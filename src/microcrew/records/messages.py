@@ -7,12 +7,12 @@ from typing import Any, ClassVar, Literal
 
 from microcrew.records.attachment import Attachment
 from microcrew.records.calls import Path
-from microcrew.records.record import Record
+from microcrew.records.record import Record, record
 from microcrew.records.usage import UNREPORTED, Usage
 
 
-@dataclass(frozen=True)
-class ToolSpec:
+@record
+class ToolSpec(Record):
     """What a model is told about a tool."""
 
     name: str
@@ -20,8 +20,8 @@ class ToolSpec:
     parameters: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class ToolCall:
+@record
+class ToolCall(Record):
     """A model's wish to use a tool."""
 
     name: str
@@ -32,7 +32,7 @@ class ToolCall:
     written: str = ""  # the arguments as they came, if they could not be read
 
 
-@dataclass(frozen=True, slots=True, weakref_slot=True)
+@record
 class Message(Record):
     """One turn of a conversation."""
 
@@ -47,8 +47,8 @@ class Message(Record):
     attachments: tuple[Attachment, ...] = ()  # on a user's message or a tool's result; `content` names each
 
 
-@dataclass(frozen=True)
-class Task:
+@record
+class Task(Record):
     """The parts of the message that sets an agent's task, for a model that needs them laid out in its own way."""
 
     position: int  # of that message in the conversation
@@ -56,7 +56,7 @@ class Task:
     text: str  # all that follows the context
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ModelRequest:
     """What a model is asked."""
 
@@ -69,7 +69,7 @@ class ModelRequest:
     answer_schema: dict[str, Any] | None = None  # on every turn, even one with tools; in no key, and never sent
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Reply(Record):
     """What came back from one model call."""
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from microcrew.records.record import Record, record
 
 
-@dataclass(frozen=True)
-class Sketch:
+@record
+class Sketch(Record):
     """One node, with everything inside it."""
 
     name: str

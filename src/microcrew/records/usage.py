@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from microcrew.records.prices import Charge, merged
-from microcrew.records.record import Record
+from microcrew.records.record import Record, record
 
 
-@dataclass(frozen=True, slots=True)
+@record
 class Usage(Record):
     """What was spent. A figure that nobody reported is `None`. A sum keeps what is known of it, and is `partial`.
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Any
 
 from microcrew.records.codec import adapter, clip, jsonable, with_attachments
 from microcrew.records.errors import GraphError
 from microcrew.records.messages import Message
+from microcrew.records.record import Record, record
 from microcrew.runtime.keys import KEY_FORMAT
 
 MAX_CHARACTERS = 8_000  # of a session's turns: about 2,000 tokens, a quarter of Groq's free minute
 
 
-@dataclass(frozen=True)
-class RunInputs:
+@record
+class RunInputs(Record):
     """Kept with a run, so that it resumes as it began even if its session has moved on."""
 
     inputs: dict[str, Any] = field(default_factory=dict)

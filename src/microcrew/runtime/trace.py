@@ -10,6 +10,7 @@ from microcrew.records import events
 from microcrew.records.calls import Path, address
 from microcrew.records.events import Event, Status
 from microcrew.records.messages import Message
+from microcrew.records.record import Record, record
 from microcrew.records.sketch import Sketch
 from microcrew.records.usage import Usage
 
@@ -23,8 +24,8 @@ E = TypeVar("E", bound=Event)
 _WORST_FIRST: tuple[Status, ...] = ("failed", "cancelled", "paused", "pending", "done", "skipped")
 
 
-@dataclass(frozen=True)
-class ToolRecord:
+@record
+class ToolRecord(Record):
     """One tool call. `result` is whole, and None if the call did not finish."""
 
     name: str
@@ -34,8 +35,8 @@ class ToolRecord:
     reused: bool = False
 
 
-@dataclass(frozen=True)
-class ItemFailure:
+@record
+class ItemFailure(Record):
     """An item of a map that failed."""
 
     index: int
