@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from microcrew import Agent, Attachment, Budget, ConfigError, Crew, GraphError, Input, Map, RunError, events, step
 from microcrew.testing import ScriptedLLM, call
+from tests.documents import picture
 
 
 class Address(BaseModel):
@@ -112,14 +113,14 @@ def test_a_shared_input_is_read_once_for_all_of_a_maps_items():
 
 
 def test_a_stored_run_needs_its_attachments_file_no_more(tmp_path):
-    (picture := tmp_path / "logo.png").write_bytes(b"\x89PNG\r\n\x1a\nlogo")
+    (file := tmp_path / "logo.png").write_bytes(picture())
     llm = ScriptedLLM({"First": "one", "Second": [RuntimeError("down"), "two"]})
     with Crew(llm=llm, store=tmp_path / "runs.db", verbose=False) as crew:
         step(lambda *, logo: [logo]) >> Agent("First", "", "Look.") >> Agent("Second", "", "See {logo}.")
-    logo = Attachment(picture)
+    logo = Attachment(file)
     with pytest.raises(RunError):
         crew.run({"logo": logo}, run_id="r")
-    picture.unlink()
+    file.unlink()
 
     assert crew.run(run_id="r").usage.requests == 1
     assert [request.messages[-1].attachments for request in llm.requests] == [(logo,)] * 3

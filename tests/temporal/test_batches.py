@@ -1,7 +1,6 @@
 """Batches, checks, people and attachments, each locally and on a real Temporal server."""
 
 import asyncio
-import os
 from collections import Counter
 from typing import Literal
 
@@ -10,11 +9,10 @@ from pydantic import BaseModel
 
 from microcrew import Agent, Attachment, Budget, BudgetError, Crew, Human, Input, Loop, Map, RunError, step, tool
 from microcrew.testing import ScriptedLLM, call
+from tests.documents import picture
 from tests.model_server import error
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
-
-PNG = b"\x89PNG\r\n\x1a\n"
 
 
 def after_tool(first):
@@ -199,7 +197,7 @@ class Scan(BaseModel):
 
 @pytest.mark.parametrize("size", [10, 1_600_000])
 def test_attachments_reach_a_model_from_inputs_items_steps_and_tools(engine_for, size):
-    logo, item, made, fetched = (Attachment(PNG + os.urandom(size)) for _ in range(4))
+    logo, item, made, fetched = (Attachment(picture(size, seed)) for seed in range(4))
 
     def scan() -> Scan:
         return Scan(page=made)

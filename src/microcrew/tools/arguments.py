@@ -31,7 +31,7 @@ class Arguments:
         aliased: dict[str, Any] = {}
         for index, (name, (kind, default)) in enumerate(fields.items()):
             if name in self.run_inputs:
-                kind = SkipJsonSchema[kind]  # type: ignore[misc]
+                kind = SkipJsonSchema[kind]  # type: ignore[misc, valid-type]
             aliased[f"field_{index}"] = (Annotated[kind, Field(alias=name)], default)
         config = ConfigDict(
             extra="allow" if open_ended else "forbid", coerce_numbers_to_str=True, arbitrary_types_allowed=True
