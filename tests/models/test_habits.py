@@ -322,6 +322,33 @@ def test_a_model_with_no_system_role_gets_the_backstory_from_the_user_and_other_
     assert all("You help." in request.prompt for request in service.requests)
 
 
+@pytest.mark.parametrize(
+    ("refused", "words"),
+    [
+        (lambda m: m["content"] == "", "The text field in the ContentBlock object at messages.1.content.0 is blank."),
+        (lambda m: m["role"] == "tool" and "name" not in m, "function_response.name: Name cannot be empty."),
+    ],
+)
+def test_a_message_whose_form_is_refused_is_sent_in_another(at, refused, words):
+    def reply(request):
+        if any(map(refused, request["messages"])):
+            return error(400, words)
+        return "3" if request["messages"][2:] else tool_call("add", a=1, b=2)
+
+    service = at()
+    assert service.run(reply, tools=service.add).output == "3" and len(service.requests) == 3
+
+
+def test_a_temperature_that_is_refused_is_dropped_and_another_is_still_sent(at):
+    def reply(request):
+        return "ok" if request.get("temperature", 1) == 1 else error(400, "invalid temperature: only 1 is allowed")
+
+    service = at()
+    for temperature in (0, 0, 1):
+        assert service.run(reply, llm=service.llm(temperature=temperature)).output == "ok"
+    assert [request.get("temperature") for request in service.requests] == [0, None, None, 1]
+
+
 def test_an_effort_that_a_model_lacks_becomes_the_nearest_and_other_efforts_are_still_sent(at):
     service = at("groq")
     for level in ("none", "none", "high"):

@@ -56,13 +56,18 @@ NO_SCHEMA = Change("without response_format, so the schema is in the prompt alon
 NO_STREAM_OPTIONS = Change("without stream_options", "stream_options|include_usage")
 NO_CACHING = Change("without cache_control", "cache_control")
 COMPLETION_TOKENS = Change("without max_tokens, and with max_completion_tokens", _refused("max_completion_tokens"))
-NO_TEMPERATURE = Change("without temperature", _refused("temperature"), "temperature")
+NO_TEMPERATURE = Change("without temperature", r"\btemperature", "temperature")
 NO_STOP = Change("without stop", _refused(r"stop\b"))
 NO_SYSTEM = Change(
     "with the backstory in the user's message",
     r"(developer|system) instructions? (is |are )?not enabled|only user and assistant roles|" + _refused(r"system\b"),
 )
 SHORT_IDS = Change("with call ids of nine letters and digits", r"call.?id\b.*(must|too long|invalid|pattern)|\]\.id\b")
+NULL_CONTENT = Change(
+    "with null in place of an empty text",
+    r"^(?=.*\b(content|text)\b).*(empty|blank|too.short|at least 1 char)",
+)
+NAMED_RESULTS = Change("with the tool's name on each result", r"\bname\b.*(cannot be empty|required|missing)")
 CALLS_AS_TEXT = Change(
     "with the earlier tool calls told as text",
     r"tool.choice is none|toolconfig field must be defined|without .?tools|tools.? (must|param)",

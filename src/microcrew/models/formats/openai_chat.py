@@ -55,6 +55,10 @@ def _message(message: Message, prompt: Prompt) -> dict[str, Any]:
     sent: dict[str, Any] = {"role": message.role, "content": content}
     if message.tool_call_id:
         sent["tool_call_id"] = message.tool_call_id
+    if message.tool_call_id and changes.NAMED_RESULTS in prompt.changes:
+        sent["name"] = message.name
+    if message.tool_calls and changes.NULL_CONTENT in prompt.changes:
+        sent["content"] = content or None
     if message.tool_calls:
         sent["tool_calls"] = [_call(call, message.issuer == prompt.issuer) for call in message.tool_calls]
         if prompt.provider.placeholder_signature:
