@@ -35,7 +35,8 @@ GOALS = [
 ]
 
 
-def attempt(llm: str, goal: str, file: str | None, pattern: str, verbose: bool) -> bool:
+def attempt(llm: str, goal: str, file: str | None, pattern: str, verbose: bool) -> tuple[bool, bool]:
+    """Whether the goal was reached, and whether the Judge said so."""
     with tempfile.TemporaryDirectory() as folder, search_server() as site:
         for name, text in FILES.items():
             Path(folder, name).write_text(text)
@@ -53,8 +54,10 @@ def attempt(llm: str, goal: str, file: str | None, pattern: str, verbose: bool) 
             got = result.output if claimed else ""
     completed = bool(re.search(pattern, got, re.IGNORECASE))
     print(f"completed={completed} claimed={claimed} {result.seconds:.0f} s, {result.usage.requests} requests: {goal}")
-    print(f"    answer {str(result)[:200]!r}" + f", file {got[:200]!r}" * bool(file), flush=True)
-    return completed
+    print(f"    answer {str(result)[:200]!r}", flush=True)
+    if file:
+        print(f"    file {got[:200]!r}", flush=True)
+    return completed, claimed
 
 
 if __name__ == "__main__":
@@ -63,5 +66,7 @@ if __name__ == "__main__":
     parser.add_argument("--llm", default="local")
     parser.add_argument("--verbose", action="store_true")
     args = parser.parse_args()
-    done = [attempt(args.llm, *GOALS[number - 1], args.verbose) for number in args.numbers]
-    print(f"{sum(done)} of {len(done)} completed")
+    outcomes = [attempt(args.llm, *GOALS[number - 1], args.verbose) for number in args.numbers]
+    reached = sum(completed for completed, _ in outcomes)
+    wrongly = sum(claimed and not completed for completed, claimed in outcomes)
+    print(f"{reached} of {len(outcomes)} completed, and {wrongly} claimed but not completed")

@@ -128,3 +128,10 @@ def test_an_agent_that_can_ask_the_user_asks_for_the_argument_that_it_lacks(serv
         Agent("A", "You count.", "Add 2.", tools=[add, ask_user])
     assert crew.run().output == "It is 3."
     assert asked == ["Add 2 to what?"]
+
+
+@pytest.mark.parametrize(("model", "tilted"), [("local", True), ("local:other.gguf", False)])
+def test_only_the_model_that_it_was_measured_on_is_tilted_towards_null(server, model, tilted):
+    server.reply = ANSWER
+    run(model)
+    assert ("logit_bias" in server.requests[0]) == tilted

@@ -52,7 +52,8 @@ class Turn:
             return await text_protocol.converse(self.request, self._send)
         from microcrew.models import local
 
-        return await local.converse(self.request, self._send, self.route.llm.reasoning, self.route.llm.max_tokens)
+        llm = self.route.llm
+        return await local.converse(self.request, self._send, self.route.model, llm.reasoning, llm.max_tokens)
 
     async def _natively(self) -> Reply:
         """A cached prompt opens with the tools, so a final turn leaves them there unless the model then calls one."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from microcrew.models.local import grammar
+from microcrew.models.local.files import DEFAULT
 from microcrew.models.local.layout import about_tools, as_sent
 from microcrew.models.reading import split_reasoning, tool_call
 from microcrew.models.text_protocol import Send
@@ -15,16 +16,18 @@ from microcrew.records.messages import Message, ModelRequest, Reply, ToolCall, T
 _PARAGRAPHS = {"low": 2, "medium": 6, "high": 20}  # of thinking at most, for each level of `reasoning=`
 _ROOM_FOR_THOUGHT = 256  # under this `max_tokens`, a thought that nobody asked for might crowd out the answer
 _AFTER_NEED, _AFTER_THOUGHT = "\nTool: none\n", "\nAnswer: "  # where the answer begins
+# SmolLM3 prefers an argument that it invents to null by under 6 in log odds, and one that it was given by over 10.
+_DOUBT = 6
 
 
-async def converse(
-    call: ModelRequest, send: Send, reasoning: str | None = None, max_tokens: int | None = None
-) -> Reply:
+async def converse(call: ModelRequest, send: Send, model: str, reasoning: str | None, max_tokens: int | None) -> Reply:
     """One turn, which is always one request, as a budget counts it."""
     paragraphs = _PARAGRAPHS.get(reasoning or "", 0)
     extra: dict[str, Any] = {"chat_template_kwargs": {"enable_thinking": True}} if paragraphs else {}
     if about_tools(call):
         extra["grammar"] = grammar.for_tools(call.tools, paragraphs)
+        if model in ("", DEFAULT):
+            extra["logit_bias"] = [[" null", _DOUBT]]
         return _read_choice(await send(as_sent(call), extra, _AFTER_NEED), call)
     # Asked for a bare yes or no, a small model nearly always says yes.
     thought = bool(call.schema) and reasoning is None and (max_tokens or _ROOM_FOR_THOUGHT) >= _ROOM_FOR_THOUGHT
