@@ -7,7 +7,7 @@ from typing import Annotated
 import pytest
 from pydantic import AfterValidator, BaseModel, field_validator
 
-from microcrew import Agent, Crew, GraphError
+from microcrew import Agent, Crew, GraphError, RunError
 from microcrew.testing import ScriptedLLM, call
 from microcrew.toolkits import ask_user
 
@@ -108,3 +108,10 @@ def test_two_tools_of_one_reply_that_lend_the_only_slot_both_get_it_back():
         Agent("A", "", "Go.", tools=ask_user)
     paused = crew.run()
     assert crew.run(resume=paused, answers={question.id: "yes" for question in paused.questions}).output == "ok"
+
+
+@pytest.mark.parametrize("verdict", [["too long"], [], {"ok": False}, (False, "why")])
+def test_a_check_whose_verdict_could_mean_yes_or_no_fails_its_agent(verdict):
+    agent = Agent("A", "", "Write.", llm=ScriptedLLM(["text"]), check=lambda output: verdict)
+    with pytest.raises(RunError, match="could mean yes or no"):
+        agent.run(verbose=False)

@@ -99,7 +99,7 @@ class Call(Generic[T]):
 class AskModel(ModelRequest, Call[Reply]):
     """A request, and the setting that says which model gets it."""
 
-    llm: Any = None
+    llm: Any = field(kw_only=True)  # as a rule, `scope.plan.llm`
     requests = 1
 
     def key(self, keys: Keys) -> list[str]:
@@ -170,7 +170,7 @@ class RunTool(Call[ToolResult]):
 
 @dataclass(eq=False)
 class RunFunction(Call[Any]):
-    """A step's function, or an agent's check."""
+    """A step's function, or an agent's check. Make the last field as `Function(name, fn)`."""
 
     path: Path
     args: tuple[Any, ...]

@@ -9,6 +9,7 @@ from typing import Any
 from microcrew import bridge
 from microcrew.engine import prompts
 from microcrew.engine.function import Function
+from microcrew.records.errors import NodeError
 
 
 def as_function(check: Callable[[Any], Any]) -> Function:
@@ -37,4 +38,9 @@ def _objection(verdict: Any) -> str | None:
     if isinstance(verdict, str):
         told = f"{prompts.REJECTED} {verdict}".strip()
         return f"{told}." if told[-1].isalnum() else told
+    if verdict is not None and verdict not in (True, False):
+        raise NodeError(
+            f"its check returned a {type(verdict).__name__}, which could mean yes or no. "
+            "Return True or None to accept, and False or a text to send the answer back."
+        )
     return None if verdict is None or verdict else prompts.REJECTED

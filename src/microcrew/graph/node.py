@@ -19,7 +19,7 @@ class Node(Wireable):
     """
 
     kind: ClassVar[str] = "node"
-    uses_model: ClassVar[bool] = False
+    uses_model: ClassVar[bool] = False  # if so, its model's key and price are checked before the run starts
     llm: Any = None  # inherited by the nodes inside this one, and by those that it uses as tools
 
     def __init__(self, name: str) -> None:

@@ -17,10 +17,10 @@ class Provider:
     """How to reach a service, and what it accepts. The defaults suit a hosted chat-completions service."""
 
     name: str  # the prefix in `llm="name:model"`
-    url: str = ""
-    path: str = "/chat/completions"
-    key_variables: tuple[str, ...] = ()
-    url_variables: tuple[str, ...] = ()
+    url: str = ""  # the base URL
+    path: str = "/chat/completions"  # of the endpoint, under that
+    key_variables: tuple[str, ...] = ()  # where in the environment the key may be
+    url_variables: tuple[str, ...] = ()  # and another base URL
     read_url: Callable[[str], str] = str  # turns what people give as the address into the base URL
     url_example: str = "http://localhost:8000/v1"
     default_model: str = ""

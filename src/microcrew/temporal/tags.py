@@ -55,6 +55,8 @@ FORMAT_1 = {
 def from_format_1(name: str, fields: dict[str, Any]) -> Any:
     if "slip" in fields:
         fields["problem"] = fields.pop("slip")
+    if name == "ModelCall":
+        fields["llm"] = None
     if name == "Job":
         items, first = fields.pop("items"), fields.pop("first")
         batch = Batch(items, [str(first + index) for index in range(len(items))], first)
