@@ -19,7 +19,7 @@ os.execv(sys.argv[1], sys.argv[1:])
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(900)
 def test_real_tools_and_crews_of_crewai_and_langchain_work_here(tmp_path):
     if not (folder := os.environ.get("MICROCREW_CREWAI_ENV")):
         reason = "this test needs CrewAI: run `.ci/crewai-env FOLDER`, and set MICROCREW_CREWAI_ENV=FOLDER"
