@@ -72,7 +72,8 @@ _EXCHANGES = (
     ),
     (
         f"ask_user gave: Be kind{REMINDER}Print a card.",
-        'Need: a printed card. I have only the words.\nTool: print_card {"words": "Be kind", "copies": 1, "size": null}',
+        "Need: a printed card. I have only the words.\n"
+        'Tool: print_card {"words": "Be kind", "copies": 1, "size": null}',
     ),
     (
         f"print_card gave: Printed.{REMINDER}Print a card.",
