@@ -24,7 +24,6 @@ __all__ = ["Spans"]
 
 # An open span is kept by its path and a key: None for the node, MODEL for its model call, `(id,)` for a tool call.
 MODEL = "model"
-PROVIDER_NAMES = {"gemini": "gcp.gemini", "azure": "azure.ai.openai", "bedrock": "aws.bedrock"}  # the conventions' own
 
 
 @dataclass
@@ -171,7 +170,7 @@ def _provider_and_model(name: str) -> tuple[str, str]:
     prefix, _, model = name.partition(":")
     if prefix not in PROVIDERS:
         return "custom", name
-    return PROVIDER_NAMES.get(prefix, prefix), model or name
+    return PROVIDERS[prefix].otel_name or prefix, model or name
 
 
 def _messages(messages: Iterable[Message], **more: str) -> str:
