@@ -29,8 +29,8 @@ def web_search(query: str) -> str:
 
 def poem_crew() -> Crew:
     with Crew("poem", llm="local") as crew:
-        poet = Agent("Poet", "You are a poet.", "Write four short lines about {topic}.")
-        translator = Agent("Translator", "You translate verse.", "Put the poem into Spanish.")
+        poet = Agent("Poet", "You are a poet.", "Write one short line about {topic}.")
+        translator = Agent("Translator", "You translate verse.", "Put the poem into Spanish.", "The translation alone.")
         writer = Agent("Writer", "You keep files.", "Save the poem as poem.txt.", tools=write_str_to_txt)
         poet >> translator >> writer
     return crew
