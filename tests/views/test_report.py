@@ -7,6 +7,9 @@ from dataclasses import replace
 import pytest
 
 from microcrew import Agent, Attachment, Crew, Human, Loop, Map, RunError, events, step, tool
+from microcrew.engine.calls import AskModel
+from microcrew.graph.node import Node
+from microcrew.records.messages import Message
 from microcrew.runtime.trace import Trace
 from microcrew.stores import Store
 from microcrew.testing import ScriptedLLM, call
@@ -197,6 +200,22 @@ def test_of_many_open_questions_a_few_are_shown_and_the_rest_counted(tmp_path):
     assert result._repr_html_().count(" right?") == 10
     assert "40 more questions" in result._repr_html_()
     assert "40 more questions" in text_of(result.report(tmp_path / "run.html"))
+
+
+def test_the_separate_requests_of_a_node_of_ones_own_are_not_one_conversation(tmp_path):
+    class Vote(Node):
+        kind = "vote"
+        uses_model = True
+
+        async def execute(self, scope, upstream):
+            for _ in range(3):
+                await scope.perform(AskModel(scope.path, (Message("user", "Is it a fruit?"),), llm=scope.plan.llm))
+
+    with Crew(llm=ScriptedLLM(lambda _: "yes"), verbose=False) as crew:
+        Vote("Jury")
+    text = text_of(report_of(crew, {}, tmp_path))
+    assert text.count("Is it a fruit?") == 3
+    assert "begins with" not in text
 
 
 def test_a_map_of_any_size_gives_a_page_of_one_size_that_keeps_its_failures(tmp_path):

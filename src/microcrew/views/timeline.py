@@ -29,6 +29,7 @@ class Span:
 class Row:
     number: int
     path: Path
+    kind: str  # its node's
     parent: Row | None
     own: list[events.Event]
     status: str
@@ -121,7 +122,8 @@ def rows_of(past: list[events.Event], progress: Progress) -> list[Row]:
     for path in dict.fromkeys(paths):
         own = by_path[path]
         parent = next((rows[outer] for outer in _prefixes(path) if outer in rows), None)
-        row = rows[path] = Row(len(rows), path, parent, own, "", past[-1].time)
+        kind = kinds.get(address(path), "agent")  # the graph lacks an agent that serves as a tool
+        row = rows[path] = Row(len(rows), path, kind, parent, own, "", past[-1].time)
         row.end = next((event for event in reversed(own) if isinstance(event, events.NodeFinished)), None)
         if row.end:
             row.status, row.until = "reused" if row.end.reused else row.end.status, row.end.time

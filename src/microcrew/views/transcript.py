@@ -35,7 +35,7 @@ def value_block(title: str, value: Any, kind: str = "plain") -> Block:
     return Block(title, text if isinstance(value, str) else clip(text, MAX_DATA), kind, attachments)
 
 
-def transcript(own: list[events.Event]) -> Iterator[Block]:
+def transcript(own: list[events.Event], is_agent: bool) -> Iterator[Block]:
     replies = [event.reply for event in own if isinstance(event, events.ModelFinished)]
     call = sent = ModelRequest((), ())
     requests, reply = 0, Reply(Message("assistant"))
@@ -43,6 +43,8 @@ def transcript(own: list[events.Event]) -> Iterator[Block]:
         match event:
             case events.ModelStarted():
                 before = replace(sent, messages=(*sent.messages, reply.message))
+                if not is_agent and event.messages and event.messages[0].role != "assistant":
+                    call = before = ModelRequest((), ())  # it does not go on from the last reply
                 call = ModelRequest(event.path, call.messages + event.messages, event.tools, event.schema)
                 reply = replies[requests] if requests < len(replies) else reply
                 sent = _as_sent(call, reply)
@@ -63,7 +65,7 @@ def transcript(own: list[events.Event]) -> Iterator[Block]:
                 outcome, kind = ("failed", "failed") if event.failed else ("result", "tool")
                 title = _marked(f"{outcome}: {event.name}", event.reused)
                 yield Block(title, event.result, kind, event.attachments)
-            case events.StepFinished() if requests:
+            case events.StepFinished() if is_agent:
                 yield Block(_marked("check", event.reused), "The answer was checked.", "tool")
             case events.Asked():
                 yield Block("question", event.question.text, "person")
