@@ -13,6 +13,7 @@ from microcrew.records import events
 from microcrew.records.attachment import Attachment
 from microcrew.records.codec import as_text, clip
 from microcrew.records.messages import Message, ModelRequest, Reply
+from microcrew.views.timeline import Row
 from microcrew.views.values import readable
 from microcrew.views.words import count, dotted, spent, trouble
 
@@ -35,7 +36,8 @@ def value_block(title: str, value: Any, kind: str = "plain") -> Block:
     return Block(title, text if isinstance(value, str) else clip(text, MAX_DATA), kind, attachments)
 
 
-def transcript(own: list[events.Event], is_agent: bool) -> Iterator[Block]:
+def transcript(row: Row) -> Iterator[Block]:
+    own, is_agent = row.own, row.kind == "agent"
     replies = [event.reply for event in own if isinstance(event, events.ModelFinished)]
     call = sent = ModelRequest((), ())
     requests, reply = 0, Reply(Message("assistant"))
