@@ -7,12 +7,17 @@ Each run is a process of its own, on a loopback model that answers at once. It e
 
 import asyncio
 import json
+import re
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 MAX_MB, MAX_GROWTH, MAX_RESUME = 300, 1.3, 0.5
+
+
+def verdict(number):
+    return f"Warm: they ask for {number} kettles, so call them this week."
 
 
 def run_map(url, store, count):
@@ -24,7 +29,7 @@ def run_map(url, store, count):
     began = time.process_time()
     result = crew.run({"rows": rows}, run_id="leads")
     seconds = time.process_time() - began
-    assert result.output == ["warm"] * count
+    assert result.output == [verdict(number) for number in range(count)]
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     print(json.dumps({"cpu": seconds, "mb": int(peak.split()[1]) / 1024, "requests": result.usage.requests}))
 
@@ -46,7 +51,8 @@ async def main(count):
 
     class Instant:
         def reply(self, body):
-            return 0, response(200, completion("warm"), {})
+            number = int(re.search(rb"Customer (\d+)", body)[1])
+            return 0, response(200, completion(verdict(number), usage=(200 + number % 97, 20 + number % 89)), {})
 
     server = await serve(Instant())
     url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"

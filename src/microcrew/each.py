@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from microcrew.agent import Agent
@@ -106,12 +106,12 @@ def prepare_rows(
 
 @dataclass(frozen=True)
 class RowRun:
-    """One row's part of such a run. `inside` are the events of the nodes in the crew."""
+    """One row's part of such a run. `inside` gives the events of the nodes in the crew."""
 
     whole: Result
     inputs: Row
     path: Path
-    inside: list[events.Event]
+    inside: Callable[[], list[events.Event]]
     ends: dict[str, events.NodeFinished]  # of the crew and of the nodes after it, by name
 
     def end_of(self, name: str = CREW) -> events.NodeFinished:
@@ -131,7 +131,7 @@ class RowRun:
         graph = self.whole._trace.graph
         crew = replace(graph.members[0].members[0], name=graph.name)
         start = events.RunStarted(run_id, None, end.time - end.seconds, (), crew, dict(self.inputs))
-        own = [replace(event, path=event.path[depth:]) for event in self.inside]
+        own = [replace(event, path=event.path[depth:]) for event in self.inside()]
 
         answered = {event.question for event in own if isinstance(event, events.Answered)}
         asked = [event.question for event in own if isinstance(event, events.Asked)]
@@ -149,12 +149,22 @@ class RowRun:
 def split_rows(whole: Result) -> list[RowRun]:
     """The rows of a run that `prepare_rows` made, in their order."""
     ((name, rows),) = whole._inputs.inputs.items()
-    inside: dict[Any, list[events.Event]] = defaultdict(list)
     ends: dict[Any, dict[str, events.NodeFinished]] = defaultdict(dict)
     for event in whole._trace.events:
         match event.path:
             case (_, number, str(member)) if isinstance(event, events.NodeFinished):
                 ends[number][member] = event
-            case (_, number, member, _, *_) if member == CREW:
-                inside[number].append(event)
-    return [RowRun(whole, row, (name, number), inside[number], ends[number]) for number, row in enumerate(rows)]
+
+    @cache  # sorted out when first asked for, since a table needs only the ends
+    def inside() -> dict[Any, list[events.Event]]:
+        by_row = defaultdict(list)
+        for event in whole._trace.events:
+            match event.path:
+                case (_, number, member, _, *_) if member == CREW:
+                    by_row[number].append(event)
+        return by_row
+
+    def row_run(number: int, row: Row) -> RowRun:
+        return RowRun(whole, row, (name, number), lambda: inside()[number], ends[number])
+
+    return [row_run(number, row) for number, row in enumerate(rows)]

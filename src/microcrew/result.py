@@ -36,7 +36,7 @@ class Result:
     def __init__(
         self, trace: Trace, crew_name: str, inputs: RunInputs, recorded: Recorded, cause: Exception | None
     ) -> None:
-        end = trace.events[-1]
+        end = trace.events.latest[-1]
         assert isinstance(end, RunFinished)
         self.run_id: str = end.run_id
         self.status: Status = end.status

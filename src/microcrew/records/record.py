@@ -25,6 +25,9 @@ class Record:
         """So that `vars()` works in spite of the slots."""
         return {field.name: getattr(self, field.name) for field in _fields(self.__class__)}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple([getattr(self, field.name) for field in _fields(self.__class__)])
+
     def __repr__(self) -> str:
         shown = [f"{field.name}={getattr(self, field.name)!r}" for field in _fields(self.__class__) if field.repr]
         return f"{type(self).__name__}({', '.join(shown)})"

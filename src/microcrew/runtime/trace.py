@@ -13,6 +13,7 @@ from microcrew.records.messages import Message
 from microcrew.records.record import Record, record
 from microcrew.records.sketch import Sketch
 from microcrew.records.usage import Usage
+from microcrew.runtime.event_log import EventLog
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -66,7 +67,7 @@ class Trace:
     """Grows with a run, or is rebuilt from stored events. Text deltas are left out: the replies hold their text."""
 
     def __init__(self, past: Iterable[Event] = ()) -> None:
-        self.events: list[Event] = []
+        self.events = EventLog()
         self.graph = Sketch("", "crew")
         self._by_path: dict[Path, list[Event]] = {}
         self._indexed = 0
@@ -79,6 +80,8 @@ class Trace:
         if isinstance(event, events.TextDelta):
             return
         self.events.append(event)
+        if len(event.path) <= 1:
+            self._by_path.setdefault(event.path, []).append(event)
         if isinstance(event, events.RunStarted):
             self.graph, self._chains = event.graph, {}
         elif isinstance(event, events.ItemFinished) and event.status == "failed":
@@ -87,11 +90,12 @@ class Trace:
             self.graph, self._chains = _graft(self.graph, address(event.path), event.graph), {}
 
     def at(self, path: Path, kind: type[E]) -> list[E]:
-        """The events of one kind at exactly this path."""
-        fresh = self.events[self._indexed :]
-        self._indexed += len(fresh)
-        for event in fresh:
-            self._by_path.setdefault(event.path, []).append(event)
+        """The events of one kind at exactly this path. Those inside groups are sorted out when first asked for."""
+        if len(path) > 1 and self._indexed < len(self.events):
+            for event in self.events.since(self._indexed):
+                self._indexed += 1
+                if len(event.path) > 1:
+                    self._by_path.setdefault(event.path, []).append(event)
         return [event for event in self._by_path.get(path, ()) if isinstance(event, kind)]
 
     @property

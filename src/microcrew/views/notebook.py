@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import itertools
 import re
 import threading
 import time
@@ -13,6 +14,7 @@ from microcrew.records import events
 from microcrew.records.attachment import Attachment
 from microcrew.records.calls import label
 from microcrew.records.codec import clip
+from microcrew.runtime.event_log import EventLog
 from microcrew.runtime.trace import Trace
 from microcrew.views import pages
 from microcrew.views.bar import Bar
@@ -138,9 +140,9 @@ def _said(node: NodeProgress) -> str:
     return end.error or readable(end.output)[0]
 
 
-def _attachments(past: list[events.Event]) -> Iterator[Attachment]:
+def _attachments(past: EventLog) -> Iterator[Attachment]:
     """Those of the output first."""
-    for event in (past[-1], *past):
+    for event in itertools.chain(past.latest[-1:], past):
         match event:
             case events.RunStarted():
                 yield from readable(event.inputs)[1]

@@ -12,6 +12,7 @@ from typing import Any
 from microcrew.records import events
 from microcrew.records.calls import Path, address
 from microcrew.records.usage import Usage
+from microcrew.runtime.event_log import EventLog
 from microcrew.views.progress import Progress, walk
 from microcrew.views.values import item_name
 from microcrew.views.words import trouble
@@ -109,7 +110,7 @@ class Row:
         return spans
 
 
-def rows_of(past: list[events.Event], progress: Progress) -> list[Row]:
+def rows_of(past: EventLog, progress: Progress) -> list[Row]:
     """In the order in which they began, and then the nodes that the run never reached."""
     by_path: dict[Path, list[Any]] = defaultdict(list)
     for event in past:
@@ -123,7 +124,7 @@ def rows_of(past: list[events.Event], progress: Progress) -> list[Row]:
         own = by_path[path]
         parent = next((rows[outer] for outer in _prefixes(path) if outer in rows), None)
         kind = kinds.get(address(path), "agent")  # the graph lacks an agent that serves as a tool
-        row = rows[path] = Row(len(rows), path, kind, parent, own, "", past[-1].time)
+        row = rows[path] = Row(len(rows), path, kind, parent, own, "", past.latest[-1].time)
         row.end = next((event for event in reversed(own) if isinstance(event, events.NodeFinished)), None)
         if row.end:
             row.status, row.until = "reused" if row.end.reused else row.end.status, row.end.time
