@@ -1,10 +1,14 @@
 import os
 import shutil
+import signal
 
 import pytest
 from hypothesis import settings
 
 pytest_plugins = ["tests.model_server", "tests.postgres_server"]
+
+# A job that a shell put in the background ignores Ctrl-C, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

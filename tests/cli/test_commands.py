@@ -109,7 +109,7 @@ def test_a_virtual_environment_called_env_is_no_env_file(cli):
 
 def test_an_input_can_be_a_picture_and_a_handle_stays_text(cli, server):
     Image.new("RGB", (8, 8)).save("scan", "PNG")
-    assert cli("run", "crew.yaml", "--input", "topic=@scan").code == 0
+    assert cli("run", "crew.yaml", "--input", "topic=@scan", "--llm", "groq:a-model-that-sees").code == 0
     assert Attachment("scan").data_url in json.dumps(server.requests[0])
     assert "There is no file 'ann'" in cli("run", "crew.yaml", "--input", "topic=@ann").err
     assert "Write about @ann." in server.requests[2].prompt

@@ -195,7 +195,7 @@ class Scan(BaseModel):
     page: Attachment
 
 
-@pytest.mark.parametrize("size", [10, 1_600_000])
+@pytest.mark.parametrize("size", [10, pytest.param(1_600_000, marks=pytest.mark.slow)])
 def test_attachments_reach_a_model_from_inputs_items_steps_and_tools(engine_for, size):
     logo, item, made, fetched = (Attachment(picture(size, seed)) for seed in range(4))
 

@@ -103,9 +103,12 @@ def test_a_table_or_an_array_is_shown_whole():
     import numpy
     import pandas
 
+    def giving(value):
+        return lambda: value
+
     frame = pandas.DataFrame({"order": range(100), "price": range(500, 600)})
     for value in (frame, frame["price"], {"found": frame}, numpy.arange(500, 3000)):
-        (text,), _ = use(tool(lambda value=None, it=[value]: it[0], name="look"), call("look"))
+        (text,), _ = use(tool(giving(value), name="look"), call("look"))
         assert all(str(price) in text for price in range(500, 600))
 
 
