@@ -1,15 +1,16 @@
 # A personal assistant: microcrew run examples/assistant/crew.yaml --chat --quiet
 # To switch an agent off, set its `enabled` to false. The router then stops offering it.
 name: assistant
-llm: {model: local, temperature: 0} # or ollama:llama3.2; --llm overrides it
+# Given a line of thought, the embedded model answers the message instead of routing it.
+llm: {model: local, temperature: 0, reasoning: none} # or ollama:llama3.2; --llm overrides it
 
 agents:
   - name: Router
     backstory: "You pass each of the user's messages to one of these helpers:"
     task_description: "Message: {message}\nWhich helper is it for?"
     choices:
-      chat: conversation, advice and creative writing; it also remembers and recalls personal facts about the user
-      web: looks up public facts, news and prices on the internet
+      smalltalk: greetings, jokes, advice and poems; also facts about the user, to remember or recall
+      web: questions about the world, such as facts, news, weather and prices
       files: opens, creates, saves and lists the user's files and documents
       data: answers questions about a CSV file, spreadsheet or table; it also summarises a file
       todo: "the user's to-do list: adds tasks and reminders, says what is due, and marks tasks as done"
@@ -18,7 +19,7 @@ agents:
   - name: Chat
     enabled: true
     after: Router
-    when: chat
+    when: smalltalk
     backstory: You are a friendly assistant with a memory. Answer briefly.
     task_description: "{message}"
     tools:

@@ -131,7 +131,7 @@ def test_an_agent_that_can_ask_the_user_asks_for_the_argument_that_it_lacks(serv
 
 
 @pytest.mark.parametrize(("model", "tilted"), [("local", True), ("local:other.gguf", False)])
-def test_only_the_model_that_it_was_measured_on_is_tilted_towards_null(server, model, tilted):
-    server.reply = ANSWER
+def test_only_the_default_model_is_tilted_towards_null_and_only_before_a_result(server, model, tilted):
+    server.reply = [ADD, ANSWER]
     run(model)
-    assert ("logit_bias" in server.requests[0]) == tilted
+    assert ["logit_bias" in request for request in server.requests] == [tilted, False]

@@ -25,14 +25,20 @@ object ::= "{" (string ": " value (", " string ": " value)*)? "}"
 """
 _TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 _NULL = {"type": "null"}
+_NOT_NULL = r'[^ \n] | " "+ ([^n \n] | "n" [^u\n] | "nu" [^l\n])'
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
 
 
-def for_tools(tools: Sequence[ToolSpec], paragraphs: int) -> str:
-    """What it needs, then either one of the tools with arguments of its types, or an answer."""
-    choices = " | ".join([r'"none\n" .+', *map(_call, tools)])
-    need = r"[^\n]{1,240}" if tools else '"nothing more."'
-    return rf'root ::= {_thinking(paragraphs)} "Need: " {need} "\nTool: " ({choices}){_JSON}'
+def for_tools(tools: Sequence[ToolSpec], paragraphs: int, tilted: bool) -> str:
+    """What it needs, then either one of the tools with arguments of its types, or an answer.
+
+    A model that is `tilted` towards null would fill its sentences with that word, so they can't hold it.
+    """
+    choices = " | ".join([r'"none\n" (prose | " "* "\n")+', *map(_call, tools)])
+    need = "prose{1,240}" if tools else '"nothing more."'
+    prose = _NOT_NULL if tilted else r"[^\n]"
+    root = rf'{_thinking(paragraphs)} "Need: " {need} "\nTool: " ({choices})'
+    return f"root ::= {root}\nprose ::= {prose}{_JSON}"
 
 
 def for_text(paragraphs: int) -> str:
@@ -68,7 +74,7 @@ def _call(tool: ToolSpec) -> str:
     whole = {name: rule if name in required else nullable[name] for name, rule in rules.items()}
     forms = [_arguments(tool, whole)]
     for lacking in (name for name in rules if name in required):
-        forms.append(_arguments(tool, nullable | {lacking: _NULL}) + r' "\nAsk: " [^\n]+')
+        forms.append(_arguments(tool, nullable | {lacking: _NULL}) + r' "\nAsk: " prose+')
     return f"{_literal(tool.name + ' ')} ({' | '.join(forms)})"
 
 

@@ -25,8 +25,9 @@ async def converse(call: ModelRequest, send: Send, model: str, reasoning: str | 
     paragraphs = _PARAGRAPHS.get(reasoning or "", 0)
     extra: dict[str, Any] = {"chat_template_kwargs": {"enable_thinking": True}} if paragraphs else {}
     if about_tools(call):
-        extra["grammar"] = grammar.for_tools(call.tools, paragraphs)
-        if model in ("", DEFAULT):
+        tilted = model in ("", DEFAULT) and bool(call.tools) and call.messages[-1].role == "user"
+        extra["grammar"] = grammar.for_tools(call.tools, paragraphs, tilted)
+        if tilted:
             extra["logit_bias"] = [[" null", _DOUBT]]
         return _read_choice(await send(as_sent(call), extra, _AFTER_NEED), call)
     # Asked for a bare yes or no, a small model nearly always says yes.
