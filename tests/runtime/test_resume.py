@@ -237,3 +237,16 @@ def test_a_blocking_call_that_finishes_after_the_run_was_stopped_is_not_made_aga
     may_finish.set()
     crew.budget = None
     assert (crew.run(resume=crew.last_result)["mail"].reused, sent) == (True, [1])
+
+
+def test_calls_that_came_from_a_store_go_on_to_a_resume_in_memory_and_to_another_store(tmp_path):
+    crew = chain(echoes())
+    crew.verbose, crew.store = False, tmp_path / "first.db"
+    crew.run(run_id="one")
+    from_store = crew.run(run_id="one")
+    crew.store = None
+    in_memory = crew.run(resume=from_store)
+    crew.store = tmp_path / "second.db"
+    crew.run(resume=from_store)
+    assert (reused(in_memory), reused(crew.run(run_id="one"))) == ("abcd", "abcd")
+    assert in_memory.output == from_store.output

@@ -55,6 +55,12 @@ class Recorded:
         return Recorded(dict(self.outcomes), dict(self.contents), Objects(self.objects), dict(self.unfinished))
 
 
+class _Unread(NamedTuple):
+    """An outcome as the keeper gave it. Were it held as objects too, a resume would take more memory than its run."""
+
+    text: str
+
+
 @dataclass(slots=True)
 class _Calls:
     """The calls of one node that is at work."""
@@ -100,10 +106,14 @@ class Journal:
             return MISSING
         if (text := self._kept_text(key)) is not None:
             with suppress(ValueError):
-                return self._remember(key, call, call.load(text))
+                outcome = call.load(text)
+                self._remember(key, call, outcome if call.mutable_outcome else _Unread(text))
+                return outcome
         outcome = self.recorded.outcomes.get(key.name, MISSING)
         if outcome is MISSING:
             return MISSING
+        if isinstance(outcome, _Unread):
+            outcome = call.load(outcome.text)
         if call.mutable_outcome and self.recorded.contents[key.name] != self.recorded.objects.digest(outcome):
             return MISSING
         return self.record(key, call, outcome) if self.keeper else outcome
@@ -114,7 +124,8 @@ class Journal:
             text = call.dump(outcome)
             outcome = call.load(text) if call.mutable_outcome else outcome
             self.keeper.record(key.name, text)
-        return self._remember(key, call, outcome)
+        self._remember(key, call, outcome)
+        return outcome
 
     def retract(self, path: Path) -> None:
         for key in self._nodes[path].latest if path in self._nodes else ():
@@ -141,10 +152,9 @@ class Journal:
             if key.old_name in self.keeper.outcomes:
                 self.keeper.record(key.old_name, None)
 
-    def _remember(self, key: Key, call: Call[T], outcome: T) -> T:
+    def _remember(self, key: Key, call: Call[Any], outcome: Any) -> None:
         self.recorded.outcomes[key.name] = outcome
         self.recorded.unfinished.pop(key.name, None)
         if call.mutable_outcome:
             self.recorded.objects.note_made(outcome)
             self.recorded.contents[key.name] = self.recorded.objects.digest(outcome)
-        return outcome
