@@ -70,6 +70,7 @@ class Agent(Node, Generic[OutputT]):
     kind = "agent"
     uses_model = True
     shows_form = True  # whether the prompt describes a typed output
+    lesson: tuple[Message, ...] = ()  # see `Task`
 
     @overload  # with a class as `output`, a type checker knows what the agent gives
     def __init__(self, *arguments: Any, output: type[OutputT], **settings: Any) -> None: ...
@@ -215,7 +216,7 @@ class Agent(Node, Generic[OutputT]):
 
         messages = [prompts.system_message(backstory)] if backstory else []
         messages += scope.environment.turns
-        task = Task(len(messages), shown, text)
+        task = Task(len(messages), shown, text, self.lesson)
         # The task comes after the context, where a small model has not yet lost sight of it.
         prompt = prompts.paragraphs(valid_unicode(prompts.context(shown)), text)
         messages.append(Message("user", prompt, attachments=tuple(attachments)))

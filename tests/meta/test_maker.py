@@ -122,3 +122,10 @@ def test_of_several_versions_in_one_reply_the_last_is_kept_with_its_helpers(tmp_
     script = {"Planner": ALONE, "W": [MAKE, call("square", n=9), "ok"], "Toolmaker": written}
     assert meta_with(script, toolbox=tmp_path, max_repairs=0).run("Square 9.")["W"].tool_calls[1].result == "81"
     assert "n + n" not in (tmp_path / "square.py").read_text()
+
+
+def test_a_tool_that_opens_a_file_is_sent_back_even_if_it_hides_the_failure():
+    hiding = code("square", "try:\n        return len(open('n.txt').read())\n    except OSError:\n        return 0")
+    meta = meta_with({"Planner": ALONE, "W": [MAKE, "ok"], "Toolmaker": [hiding, code("square", "return n * n")]})
+    assert not meta.run("Square 12.")["W"].tool_calls[0].failed
+    assert "There are no files, so open() always fails" in asked(meta, "Toolmaker")[1].prompt

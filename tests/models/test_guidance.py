@@ -3,6 +3,7 @@ from typing import Literal
 import pytest
 
 from microcrew import LLM, Agent, Budget, Crew, RunError, tool
+from microcrew.meta import MetaAgent
 from microcrew.models import local
 from microcrew.toolkits import ask_user
 from tests.model_server import Say
@@ -130,8 +131,90 @@ def test_an_agent_that_can_ask_the_user_asks_for_the_argument_that_it_lacks(serv
     assert asked == ["Add 2 to what?"]
 
 
-@pytest.mark.parametrize(("model", "tilted"), [("local", True), ("local:other.gguf", False)])
-def test_only_the_default_model_is_tilted_towards_null_and_only_before_a_result(server, model, tilted):
+INVENTED = 'Need: the sum.\nTool: add {"a": 70, "b": 2}'
+FOUND_OUT = "Need: the sum. add takes a. I have no a, but look_up gives it.\nTool: look_up {}"
+
+
+def test_a_call_whose_arguments_were_given_takes_one_request_with_no_bias(server):
     server.reply = [ADD, ANSWER]
-    run(model)
-    assert ["logit_bias" in request for request in server.requests] == [tilted, False]
+    run("local")
+    assert ["logit_bias" in request for request in server.requests] == [False, False]
+
+
+def test_an_argument_from_nowhere_is_looked_at_again_and_may_become_a_question(server):
+    server.reply = [INVENTED, LACKING]
+    result = run("local")
+    assert (result.output, result.tool_calls) == ("Add 2 to what?", [])
+    first, second = server.requests
+    assert second["messages"] == first["messages"] and "logit_bias" in second
+    assert result.usage.requests == 1
+
+
+def test_an_argument_that_the_model_stands_by_is_passed_on(server):
+    server.reply = [INVENTED, INVENTED, ANSWER]
+    assert [call.arguments for call in run("local").tool_calls] == [{"a": 70, "b": 2}]
+
+
+@pytest.mark.parametrize(
+    ("model", "replies"),
+    [
+        ("local", ['Need: the sum.\nTool: add {"a": 1, "b": 70}', ANSWER]),
+        ("local", [ADD, INVENTED, ANSWER]),
+        ("local:other.gguf", [INVENTED, ANSWER]),
+    ],
+    ids=["an optional argument", "after a result", "another model"],
+)
+def test_what_is_never_doubted(server, model, replies):
+    server.reply = replies
+    assert run(model).output == "It is 3."
+    assert not any("logit_bias" in request for request in server.requests)
+
+
+def look_up() -> int:
+    """Find the value of a."""
+    return 1
+
+
+def wipe() -> None:
+    """Delete everything."""
+
+
+def test_a_tool_that_gives_the_lacking_argument_is_called_in_place_of_asking(server):
+    server.reply = [LACKING, FOUND_OUT, ADD, ANSWER]
+    assert [call.name for call in run("local", [add, look_up, wipe]).tool_calls] == ["look_up", "add"]
+    assert "wipe" not in server.requests[1]["grammar"]
+
+
+def test_no_tool_that_has_nothing_to_do_with_the_lacking_argument_is_tried(server):
+    server.reply = LACKING
+    assert run("local", [add, wipe]).output == "Add 2 to what?"
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    "second",
+    ["Need: the sum. add takes a. I have no a.", 'Need: the sum.\nTool: fetch {"key": "made up"}'],
+    ids=["it declines", "it invents again"],
+)
+def test_the_question_stands_if_no_sound_call_takes_its_place(server, second):
+    def fetch(key: str) -> int:
+        """Fetch a."""
+        return 1
+
+    server.reply = [LACKING, second]
+    with Crew(llm="local", verbose=False) as crew:
+        Agent("A", "You count.", "Add 2.", tools=[add, fetch])
+    *events, last = crew.stream()
+    assert (last.result.output, last.result["A"].tool_calls) == ("Add 2 to what?", [])
+    assert "".join(event.text for event in events if event.kind == "text_delta") == "Add 2 to what?"
+
+
+def test_the_meta_agents_lessons_reach_the_embedded_model_alone(server):
+    plan = '{"agents": [{"name": "W", "depends_on": [], "role": "r", "task": "Add.", "tools": ["add"]}]}'
+    verdict = '{"answer": "3", "met": true}'
+    server.reply = [f"Thought: One.\nAnswer: {plan}", ANSWER, f"Thought: Done.\nAnswer: {verdict}", plan, "3", verdict]
+    for llm in ("local", LLM("large", base_url=server.url)):
+        assert MetaAgent([add], llm, toolbox=False, verbose=False).run("Add 1 and 2.").output == "3"
+    taught = ["Thought: To fetch" in str(request["messages"]) for request in server.requests]
+    assert taught == [True, False, True, False, False, False]
+    assert "rota.xls" not in str([request["messages"] for request in server.requests[3:]])

@@ -14,7 +14,7 @@ from microcrew.engine.scheduler import run_node
 from microcrew.engine.scope import Environment, Output, Scope, Section, Stopped, Upstream
 from microcrew.graph.node import Node
 from microcrew.graph.plan import make_plan
-from microcrew.meta import prompts
+from microcrew.meta import lessons, prompts
 from microcrew.meta.maker import ACTIONS, Changes, Workshop, actions, present
 from microcrew.meta.planning import Part, Verdict, as_spec, draft, plan_type
 from microcrew.meta.source import read_source
@@ -40,6 +40,11 @@ class Settings(Protocol):
 
 class _Planner(Agent):
     shows_form = False  # from the schema, a small model copies the list of all tools. The examples show the form
+    lesson = lessons.MORE_PLANS
+
+
+class _Judge(Agent):
+    lesson = lessons.VERDICTS
 
 
 class Conductor(Node):
@@ -63,7 +68,7 @@ class Conductor(Node):
 
     async def _pursue(self, scope: Scope, goal: str) -> str:
         scope = replace(scope, environment=Environment({}))  # with no inputs, a `{name}` in anyone's text stays text
-        taught = replace(scope, environment=Environment({}, prompts.PLAN_EXAMPLES))
+        taught = replace(scope, environment=Environment({}, lessons.PLANS))
         attempts: list[Section] = []
         for number in range(1, self.meta.max_plans + 1):
             parts = (await self._run(taught, self._planner(goal, number), attempts)).agents
@@ -71,7 +76,7 @@ class Conductor(Node):
             crew = self._crew(spec, parts)
             reports, whole = await self._carry_out(scope, crew, parts)
             with Crew(f"review {number}") as review:
-                Agent("Judge", prompts.JUDGE, prompts.VERDICT.format(goal=goal), output=Verdict)
+                _Judge("Judge", prompts.JUDGE, prompts.VERDICT.format(goal=goal), output=Verdict)
             verdict: Verdict = await self._run(scope, review, reports)
             if verdict.met:
                 self.good = (spec, crew) if whole else None

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from microcrew.records.codec import as_text, clip
-from microcrew.records.messages import Message
+from microcrew.records.codec import clip
 from microcrew.tools.tool import Tool
 
 PLANNER = (
@@ -15,35 +14,7 @@ PLANNER = (
 PLAN = "Tools:\n{tools}\n\nGoal: {goal}"
 PLAN_AGAIN = f"The plans above did not meet the goal. Write a better plan for all of it.\n\n{PLAN}"
 
-
 MAKE_TOOL = "Only for a calculation that no other tool does: have a Python function written. Then call it."
-_EXAMPLE_TOOLS = (
-    "get_weather: Get the weather in a city.\nfind_song: Find a song.\nplay_song: Play a song.\n"
-    f"send_text: Send a text message.\nmake_tool: {MAKE_TOOL}"
-)
-
-
-def _example(goal: str, *parts: tuple[object, ...]) -> tuple[Message, Message]:
-    agents = [dict(zip(("name", "depends_on", "role", "task", "tools"), part, strict=True)) for part in parts]
-    asked = PLAN.format(tools=_EXAMPLE_TOOLS, goal=goal)
-    return Message("user", asked), Message("assistant", as_text({"agents": agents}))
-
-
-# Shown as earlier turns, since a small model copies examples that stand in its instructions. Each leaves most
-# tools out, or it gives every tool to every agent.
-PLAN_EXAMPLES = (
-    *_example(
-        "Look up the weather in Oslo and text it to me.",
-        ("Finder", [], "researcher", "Look up the weather in Oslo.", ["get_weather"]),
-        ("Sender", ["Finder"], "assistant", "Text the weather.", ["send_text"]),
-    ),
-    *_example("Who wrote Hamlet?", ("Thinker", [], "expert", "Who wrote Hamlet?", [])),
-    *_example(
-        "Count the vowels in Mississippi.",
-        ("Coder", [], "programmer", "Count the vowels in Mississippi.", ["make_tool"]),
-    ),
-    *_example("Text Sam that I am late.", ("Worker", [], "assistant", "Text Sam that I am late.", ["send_text"])),
-)
 
 WORKER = "Your role: {role}. Use your tools. If you can't do the task, say so."
 REASONER = "Your role: {role}. Think step by step, then give your answer."

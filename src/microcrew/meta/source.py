@@ -31,6 +31,7 @@ class Source:
     signature: Signature
     modules: frozenset[str]  # that it imports
     outside: tuple[str, ...]  # functions that it calls and does not define, which can only be other tools
+    opens_files: bool
 
 
 def read_source(text: str, name: str | None = None) -> Source:
@@ -59,7 +60,7 @@ def read_source(text: str, name: str | None = None) -> Source:
     bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
     outside = tuple(sorted(_called(tree) - bound - set(vars(builtins))))
     tops = frozenset(module.partition(".")[0] for module in modules)
-    return Source(function.name, text, code, doc, _signature(function), tops, outside)
+    return Source(function.name, text, code, doc, _signature(function), tops, outside, "open" in _called(tree) - bound)
 
 
 def _parse(text: str) -> ast.Module:

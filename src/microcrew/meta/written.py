@@ -91,6 +91,8 @@ class Runner:
         def try_examples(code: str) -> str:
             if unknown := [name for name in source.outside if name not in others]:
                 raise ToolError(f"{unknown[0]} is not defined. Define it or import it.")
+            if source.opens_files:  # it may catch the error, and so pass its trial
+                raise ToolError("There are no files, so open() always fails. Take the data as a parameter.")
             steps = sandbox.steps(source, None, self.seconds, self.max_bytes, others)
             if isinstance(reach := next(steps), sandbox.Reach):
                 steps.close()

@@ -54,6 +54,7 @@ class Task(Record):
     position: int  # of that message in the conversation
     context: tuple[tuple[str, str], ...]  # each sender's name, or "", and its text
     text: str  # all that follows the context
+    lesson: tuple[Message, ...] = ()  # example turns to go before it, for a small model; in no key
 
 
 @dataclass(eq=False)

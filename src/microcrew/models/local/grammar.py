@@ -26,19 +26,33 @@ object ::= "{" (string ": " value (", " string ": " value)*)? "}"
 _TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 _NULL = {"type": "null"}
 _NOT_NULL = r'[^ \n] | " "+ ([^n \n] | "n" [^u\n] | "nu" [^l\n])'
+# After a result it says what it has, as in the lesson. If it names the tool instead, it goes on to call that again.
+_TAKING_STOCK = r'([^.\n] | "." [^ \n]){1,160} ". " ("I have" | "That") [^\n]{1,120}'
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "lenient": True}
 
 
-def for_tools(tools: Sequence[ToolSpec], paragraphs: int, tilted: bool) -> str:
-    """What it needs, then either one of the tools with arguments of its types, or an answer.
+def for_tools(tools: Sequence[ToolSpec], paragraphs: int, after_result: bool) -> str:
+    """What it needs, then either one of the tools with arguments of its types, or an answer."""
+    choices = " | ".join([r'"none\n" .+', *map(_call, tools)])
+    need = _TAKING_STOCK if after_result else r"[^\n]{1,240}"
+    if not tools:
+        need = '"nothing more."'
+    return rf'root ::= {_thinking(paragraphs)} "Need: " {need} "\nTool: " ({choices}){_JSON}'
 
-    A model that is `tilted` towards null would fill its sentences with that word, so they can't hold it.
+
+def for_same_or_question(written: str, lacking: Sequence[str]) -> str:
+    """A turn as it was written, or else one of the `lacking` ones and a question.
+
+    The model is tilted towards null here, and would fill its question with that word if it could.
     """
-    choices = " | ".join([r'"none\n" (prose | " "* "\n")+', *map(_call, tools)])
-    need = "prose{1,240}" if tools else '"nothing more."'
-    prose = _NOT_NULL if tilted else r"[^\n]"
-    root = rf'{_thinking(paragraphs)} "Need: " {need} "\nTool: " ({choices})'
-    return f"root ::= {root}\nprose ::= {prose}{_JSON}"
+    questions = [rf'{_literal(turn)} "\nAsk: " [^n \n] ({_NOT_NULL})*' for turn in lacking]
+    return f"root ::= {' | '.join([_literal(written), *questions])}"
+
+
+def for_another_tool(need: str, tools: Sequence[ToolSpec]) -> str:
+    """After the words that say what it lacks: a full stop, or the tool that gives that, and its call."""
+    calls = [_literal(f", but {tool.name} gives it.\nTool: ") + " " + _call(tool) for tool in tools]
+    return f'root ::= "Need: " {_literal(need)} ("." | {" | ".join(calls)}){_JSON}'
 
 
 def for_text(paragraphs: int) -> str:
@@ -74,7 +88,7 @@ def _call(tool: ToolSpec) -> str:
     whole = {name: rule if name in required else nullable[name] for name, rule in rules.items()}
     forms = [_arguments(tool, whole)]
     for lacking in (name for name in rules if name in required):
-        forms.append(_arguments(tool, nullable | {lacking: _NULL}) + r' "\nAsk: " prose+')
+        forms.append(_arguments(tool, nullable | {lacking: _NULL}) + r' "\nAsk: " [^\n]+')
     return f"{_literal(tool.name + ' ')} ({' | '.join(forms)})"
 
 

@@ -24,8 +24,10 @@ def as_sent(call: ModelRequest, thought: bool = True) -> ModelRequest:
     if about_tools(call):
         turns = [*LESSON, *_with_tools(call)]
     else:
-        turns = list(as_text_protocol(_under_headings(call)).messages)
-    if call.schema and thought:
+        laid_out = _with_lesson(_under_headings(call))
+        turns = list(as_text_protocol(_with_thoughts(laid_out) if call.schema and thought else laid_out).messages)
+    is_shown_how = call.task and call.task.lesson  # told as well, it would think in another way than it is shown
+    if call.schema and thought and not is_shown_how:
         turns.append(Message("user", _THINK_FIRST))
     return replace(call, messages=alternating(turns), tools=(), schema=None)
 
@@ -34,6 +36,24 @@ def about_tools(call: ModelRequest) -> bool:
     """Also when its tools have been taken away, since without the grammar a small model goes on calling them."""
     has_used_tools = any(message.role == "tool" for message in call.messages)
     return bool(call.tools) or (has_used_tools and not call.schema)
+
+
+def _with_lesson(call: ModelRequest) -> ModelRequest:
+    if not call.task:
+        return call
+    before, rest = call.messages[: call.task.position], call.messages[call.task.position :]
+    return replace(call, messages=(*before, *call.task.lesson, *rest))
+
+
+def _with_thoughts(call: ModelRequest) -> ModelRequest:
+    """Earlier answers follow their thought, as the next one is to."""
+    messages = (
+        replace(message, content=f"Thought: {message.reasoning}\nAnswer: {message.content}")
+        if message.reasoning and not message.tool_calls
+        else message
+        for message in call.messages
+    )
+    return replace(call, messages=tuple(messages))
 
 
 def _under_headings(call: ModelRequest) -> ModelRequest:
@@ -61,7 +81,7 @@ def _with_tools(call: ModelRequest) -> Iterator[Message]:
         elif message.role == "tool":
             yield Message("user", f"{message.name} gave: {message.content}{REMINDER}{textwrap.shorten(task.text, 300)}")
         elif message.role == "assistant":
-            yield Message("assistant", _as_written(message, call.tools))
+            yield Message("assistant", as_written(message, call.tools))
 
 
 def _quoted(task: Task) -> str:
@@ -73,7 +93,7 @@ def _quoted(task: Task) -> str:
     return "\n\n".join([*pieces, f"Task: {task.text}"])
 
 
-def _as_written(said: Message, tools: tuple[ToolSpec, ...]) -> str:
+def as_written(said: Message, tools: tuple[ToolSpec, ...]) -> str:
     """A turn of the model's, letter for letter as the grammar had it written, so that it is not read again."""
     nulls = {tool.name: dict.fromkeys(tool.parameters.get("properties", ())) for tool in tools}
     calls = [f"Tool: {one.name} {_json(nulls.get(one.name, {}) | one.arguments)}" for one in said.tool_calls]
