@@ -62,7 +62,7 @@ agents:
     enabled: true
     after: Router
     when: todo
-    backstory: You keep the user's to-do list. If a detail is missing, ask the user.
+    backstory: You keep the user's to-do list. If they don't say what the task is, ask them. It needs no due day.
     task_description: "{message}"
     tools:
       - ask_user

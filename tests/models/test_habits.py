@@ -231,6 +231,7 @@ def test_a_message_goes_back_to_openai_with_its_phase(at):
         "<arg_key>least</arg_key><arg_value>5</arg_value></tool_call>",
         '<minimax:tool_call><invoke name="stock"><parameter name="item">007</parameter>'
         '<parameter name="least">5</parameter></invoke></minimax:tool_call>',
+        '<tools>\n{"name":"stock","arguments": {"item": "007", "least": 5}}\n</tools>',
         '[TOOL_CALLS]stock[ARGS]{"item": "007", "least": 5}',
         '<|python_tag|>{"name": "stock", "parameters": {"item": "007", "least": 5}}',
         "<|tool_calls_section_begin|><|tool_call_begin|>functions.stock:0<|tool_call_argument_begin|>"
@@ -247,6 +248,13 @@ def test_a_call_in_any_familys_markup_runs_and_is_not_shown(at, text):
     service = at(streamed=True)
     assert service.run(text, "Done", tools=stock).output == "Done"
     assert service.told == "('007', 5)" and [event.text for event in service.of("text_delta")] == ["Done"]
+
+
+@pytest.mark.parametrize("inside", ["<hammer/>", '{"name": "add", "description": "Adds.", "parameters": {}}'])
+def test_a_tools_tag_that_holds_no_call_is_the_answer(service, inside):
+    text = f"I have these:\n<tools>{inside}</tools>"
+    assert service.run(text, tools=service.add).output == text
+    assert "".join(event.text for event in service.of("text_delta")) == text * service.streamed
 
 
 def test_of_a_text_in_channels_only_the_final_one_is_the_answer(service):

@@ -16,6 +16,8 @@ _WITH_JSON = (
     rf"<\|tool_call_begin\|>\s*{_NAME}(:\d+)?\s*<\|tool_call_argument_begin\|>",  # Kimi
     rf"<｜tool▁call▁begin｜>(function<｜tool▁sep｜>)?{_NAME}(<｜tool▁sep｜>|\s*```json)",  # DeepSeek
 )
+# SmolLM3 may reuse the tag in which it was shown its tools.
+_IN_TOOLS_TAG = r'<tools>(\s*\{\s*"name":\s*"[\w.-]+",\s*"arguments":.*?)(?:</tools>|\Z)'
 _OPENINGS = r"\[TOOL_CALLS\]|<\|python_tag\|>|<\|tool_call\|>"
 _WRAPPERS = (
     r"<\|tool_calls?_(section_)?(begin|end)\|>|<｜tool▁calls?▁(begin|end)｜>"
@@ -39,12 +41,13 @@ _WITH_ELEMENTS = (
 # Where any of these begins, for a stream to stop at.
 BEGINNING = (
     r"<tool_call>|<function=|\[TOOL_CALLS\]|<\|(?:python_tag|tool_call)|<｜(?:tool|DSML)|<invoke name="
-    r"|<minimax:tool_call>|<function_calls>"
+    r"|<minimax:tool_call>|<function_calls>|<tools>"
 )
 
 
 def as_plain_calls(text: str, tools: Iterable[ToolSpec]) -> str:
     properties = {tool.name: tool.parameters.get("properties", {}) for tool in tools}
+    text = re.sub(_IN_TOOLS_TAG, r"<tool_call>\1</tool_call>", text, flags=re.DOTALL)
     for pattern in _WITH_JSON:
         text = re.sub(pattern, r"<function=\g<name>>", text)
     for call, argument in _WITH_ELEMENTS:

@@ -68,7 +68,7 @@ def _cut(text: str) -> Iterator[str]:
         yield text
         return
     # One multiplication makes each byte a hash of the 24 before it, far faster than a loop in Python could.
-    low_bytes = text.encode("utf-32-le")[::4]
+    low_bytes = text.encode() if text.isascii() else text.encode("utf-32-le")[::4]  # the first takes less memory
     hashes = (int.from_bytes(low_bytes, "little") * _MIXER).to_bytes(len(text) + 24, "little")
     start = 0
     while start < len(text):
