@@ -1,6 +1,9 @@
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from microcrew import Input
+from microcrew import Input, Store
 from microcrew.testing import call
 from tests.serve.serving import booking, client, crew_of, events_of, process, recall, say
 
@@ -63,6 +66,30 @@ def test_another_users_run_is_not_found_by_any_route(serve, store):
     asked = {"role": "assistant", "content": f"?\n\n[//]: # (run {run['run_id']} question {question})"}
     http.post("/v1/chat/completions", json={"messages": [asked, {"role": "user", "content": "Rome"}]}, headers=BOB)
     assert (http.get(path, headers=ADA).json(), booked) == (run, [])
+
+
+def test_of_two_users_who_choose_one_run_id_at_once_only_one_gets_it(serve, tmp_path):
+    def store_that_answers_after(seconds):
+        class SlowStore(Store):
+            def state(self, run_id):
+                found = super().state(run_id)
+                time.sleep(seconds)
+                return found
+
+        return SlowStore(tmp_path / "runs.db")
+
+    def start(replica, user):
+        return replica.post("/runs?wait=1", json={"inputs": user, "run_id": "one"}, headers={"X-User": user})
+
+    users = ["ada", "bob"]
+    # The quick replica's whole run fits between the slow one's last look at the id and its start.
+    stores = [store_that_answers_after(0.5), store_that_answers_after(0.3)]
+    replicas = [serve(crew_of(recall, store=store), identify=by_header) for store in stores]
+    with ThreadPoolExecutor(2) as threads:
+        statuses = [reply.status_code for reply in threads.map(start, replicas, users)]
+    assert sorted(statuses) == [200, 404]
+    owner = users[statuses.index(200)]
+    assert replicas[0].get("/runs/one", headers={"X-User": owner}).json()["output"] == owner
 
 
 def test_a_tool_gets_the_callers_id_whatever_the_model_or_the_request_says(serve, store):

@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -56,6 +57,21 @@ def test_many_stores_of_one_process_share_their_connections(postgres):
         stores = [stack.enter_context(Store(postgres)) for _ in range(150)]
         stores[0].close()
         assert stores[-1].runs() == []
+
+
+def test_a_wait_for_a_free_connection_is_not_taken_for_an_outage(postgres, monkeypatch, caplog):
+    monkeypatch.setattr("microcrew.stores.postgres.MAX_CONNECTIONS", 2)
+    monkeypatch.setattr("microcrew.stores.postgres.GRACE", 0)
+    with Store(postgres) as store, ThreadPoolExecutor(4) as threads:
+        store.runs()
+        caplog.clear()
+        with psycopg.connect(postgres) as blocker:
+            blocker.execute("LOCK TABLE microcrew.runs")
+            listings = [threads.submit(store.runs) for _ in range(4)]
+            time.sleep(1)
+            assert not any(listing.done() for listing in listings)
+        assert [listing.result() for listing in listings] == [[]] * 4
+    assert "does not answer" not in caplog.text
 
 
 def test_a_newer_store_is_refused(postgres):
