@@ -1,9 +1,10 @@
 import threading
+import time
 
 import pytest
 from pydantic import BaseModel
 
-from microcrew import Agent, Budget, Crew, GraphError, Loop, Map, RunError, step, tool
+from microcrew import Agent, Budget, Crew, GraphError, Loop, Map, RunError, Store, step, tool
 from microcrew.testing import ScriptedLLM, call
 
 
@@ -250,3 +251,30 @@ def test_calls_that_came_from_a_store_go_on_to_a_resume_in_memory_and_to_another
     crew.run(resume=from_store)
     assert (reused(in_memory), reused(crew.run(run_id="one"))) == ("abcd", "abcd")
     assert in_memory.output == from_store.output
+
+
+def test_a_long_replay_waits_for_a_slow_store_and_piles_up_no_events(tmp_path):
+    written = []
+
+    class SlowStore(Store):
+        def claim(self, run_id):
+            run = super().claim(run_id)
+            write = run.write
+
+            def slowly(outcomes, events):
+                time.sleep(0.05)
+                written.append(len(events))
+                write(outcomes, events)
+
+            run.write = slowly
+            return run
+
+    with Crew(llm=ScriptedLLM(lambda request: "ok"), store=tmp_path / "runs.db", verbose=False) as crew:
+        with Map(over="rows"):
+            Agent("Scorer", "You score.", "Score {item}.")
+    crew.run({"rows": list(range(1000))}, run_id="one")
+    with SlowStore(tmp_path / "runs.db") as store:
+        crew.store = store
+        assert crew.run(run_id="one").usage.requests == 0
+        assert len(store.events("one")) > 5000
+    assert max(written) < 1500

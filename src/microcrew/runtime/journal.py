@@ -26,7 +26,7 @@ class Keeper(Protocol):
         """None erases it."""
 
     async def flush(self) -> None:
-        """Return once all that was recorded is safe."""
+        """Return once all that was recorded is safe, and the keeper is not far behind the run."""
 
 
 class Unfinished(NamedTuple):

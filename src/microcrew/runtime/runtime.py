@@ -135,7 +135,7 @@ class Runtime:
             self.saved += call.usage(outcome)
         else:
             outcome = self.journal.record(key, call, await self._answer_or_make(call, key))
-            await self._flush()
+        await self._flush()
         call.report_end(emit, outcome, reused)
         return outcome
 

@@ -19,6 +19,7 @@ from microcrew.stores import Store, StoredRun
 T = TypeVar("T")
 
 EVENT_DELAY = 0.2  # seconds that an event may wait for a call's write to take it along
+MAX_UNWRITTEN = 1_000  # events. A replay makes them faster than they can be written, so past this it waits.
 
 # By store and run: those whose run has ended, and that keep its claim until its last threads have finished.
 _lingering: dict[tuple[Any, str], Recorder] = {}
@@ -85,7 +86,7 @@ class Recorder:
     async def flush(self) -> None:
         mine = self._recorded
         async with self._next_write:
-            if self._written < mine:
+            if self._written < mine or len(self._unwritten) > MAX_UNWRITTEN:
                 recorded = self._recorded
                 await self.use(self._write)
                 self._written = recorded
