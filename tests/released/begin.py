@@ -14,6 +14,7 @@ from tests.released.runs import answers_to
 
 FINISHED = ["typed_output", "tools", "agent_as_tool", "loop", "steps", "loop_in_map", "equal_items", "large_map"]
 PAUSED = ["approval", "question", "questions_in_map"]
+PAUSED += [name for name in ("attachments", "human", "hidden_inputs", "constants", "rows") if name in programs.PROGRAMS]
 UNDER_WAY = "half_a_map"
 ON_TEMPORAL = [*FINISHED, *PAUSED, UNDER_WAY]
 

@@ -7,8 +7,12 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
+import microcrew
 from microcrew import Store
 from tests.released import programs
+
+if hasattr(microcrew, "Human"):  # one test imports this file under 9ce542e itself
+    from tests.released import later_programs  # it adds to `programs.PROGRAMS`
 
 HERE = Path(__file__).parent
 CONVERTED_MODEL = "HuggingFaceTB--SmolLM2-1.7B-Instruct.v1.gguf"
@@ -33,6 +37,15 @@ def restore(dump, database):
         db.executescript(gzip.decompress(dump.read_bytes()).decode())
 
 
+def handbook():
+    """A folder for `Documents`."""
+    folder = Path("handbook")
+    folder.mkdir()
+    for name, text in later_programs.HANDBOOK.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    return folder
+
+
 def answers_to(questions):
     return {question.id: True if question.approval else "Oslo" for question in questions}
 
@@ -54,22 +67,22 @@ def go_on(name, store=None, **options):
     }
 
 
-def go_on_in_store(name):
-    with Store("runs.db") as store:
+def go_on_in_store(name, place="runs.db"):
+    with Store(place) as store:
         questions = store.events(name)[-1].questions
-    return go_on(name, "runs.db", run_id=name, answers=answers_to(questions))
+    return go_on(name, place, run_id=name, answers=answers_to(questions))
 
 
-def next_turn():
+def next_turn(place="runs.db"):
     """What the model is shown at the next turn of the stored conversation."""
-    crew = programs.build("chat", "runs.db")
+    crew = programs.build("chat", place)
     crew.run("And my age?", session="ada")
     return [[message.role, message.content] for message in crew.llm.requests[0].messages]
 
 
-def contents(name):
+def contents(name, place="runs.db"):
     """What the store says about a run, before anybody goes on with it."""
-    with Store("runs.db") as store:
+    with Store(place) as store:
         (run,) = store.runs(run_id=name)
         events = store.events(name)
     end = events[-1]

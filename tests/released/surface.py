@@ -26,9 +26,11 @@ from microcrew.toolkits import MCP, Data, Email, Files, Memory, Tasks, Web
 from microcrew.views.console import Console
 from microcrew.views.otel import Spans
 
-MODULES = ["", ".events", ".meta", ".serve", ".spec", ".temporal", ".testing", ".toolkits", ".views.otel"]
+MODULES = ["", ".evals", ".events", ".meta", ".serve", ".spec", ".temporal", ".testing", ".toolkits"]
+MODULES += [".toolkits.documents", ".views.otel"]
 ALSO_PUBLIC = {"microcrew.views.console": ["Console"]}  # docs/api.md names it, and its module has no `__all__`
-ONLY_RECEIVED = ("microcrew.Result",)  # a user never makes one, so its arguments are no promise
+# A user never makes one of these, so its arguments are no promise.
+ONLY_RECEIVED = ("microcrew.Result", "microcrew.evals.Evaluation", "microcrew.evals.Case", "microcrew.evals.Comparison")
 NOT_IN_THE_MANUAL = {"by_text", "issuer", "opaque", "problem", "slip"}  # fields of classes that have no public name
 SPECIAL = {"__call__", "__enter__", "__exit__", "__getitem__", "__iter__"}
 SPECIAL |= {"__lshift__", "__rlshift__", "__rrshift__", "__rshift__"}

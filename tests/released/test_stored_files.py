@@ -1,4 +1,4 @@
-"""The other files that a release wrote still open: tasks, memories, written tools, a plan and the converted model."""
+"""The other files that a release wrote still open: those of toolkits, of tests, of the meta agent and of the model."""
 
 import subprocess
 import sys
@@ -7,8 +7,9 @@ import pytest
 
 from microcrew import Crew
 from microcrew.meta import Toolbox
-from microcrew.testing import ScriptedLLM, call
-from microcrew.toolkits import Memory, Tasks
+from microcrew.testing import RecordedLLM, ScriptedLLM, call
+from microcrew.toolkits import Documents, Memory, Tasks
+from tests.released import later_programs, runs
 from tests.released.runs import CONVERTED_MODEL
 
 pytestmark = pytest.mark.usefixtures("left_behind")
@@ -30,6 +31,22 @@ def test_memories_are_recalled_by_the_vectors_that_were_stored():
 
     assert memory.recall("Which foods are dangerous for me?") == "- The user is allergic to peanuts."
     assert memory.recall("Which vehicle is mine?") == "- The user drives a blue hatchback."
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("release", ["520de15"])
+def test_an_index_of_documents_opens_and_nothing_is_embedded_again(release, left_behind, capfd):
+    runs.restore(left_behind / "index.sql.gz", "index.db")
+    (found,) = Documents(runs.handbook(), "index.db").search("How do I remove limescale?", k=1)
+
+    assert found.path == "kettle.md" and "Descale the kettle monthly." in found.text
+    assert "Indexing" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("release", ["520de15"])
+def test_a_recording_is_replayed(release):
+    crew = later_programs.sorter(RecordedLLM("recording.json"))
+    assert [crew.run({"word": word}).output for word in ("elm", "owl")] == ["bird", "bird"]
 
 
 def test_a_written_tool_runs():

@@ -1,16 +1,19 @@
 """The runs that a release stored open whole, and go on as that release would have gone on."""
 
+import gzip
 import subprocess
 import sys
 from collections import Counter
 
+import psycopg
 import pytest
 from fastapi.testclient import TestClient
 
 from microcrew import Store
 from microcrew.cli import main
+from microcrew.evals import evaluate
 from microcrew.serve import create_app
-from tests.released import programs, runs
+from tests.released import later_programs, programs, runs
 
 pytestmark = pytest.mark.usefixtures("left_behind")
 
@@ -36,13 +39,49 @@ def test_a_stored_run_goes_on_to_the_same_output_and_does_nothing_again(release,
     skip_where_steps_have_other_keys(release, name)
     then, now = NOTED[release]["runs"][name]["going on"], runs.go_on_in_store(name)
 
-    assert now["done"] == then["done"]
+    assert not Counter(now["done"]) - Counter(then["done"])  # less is fine: 520de15 ran a step with a date twice
     assert model_server.requests == []
     assert not Counter(now["not replayed"]) - Counter(then["not replayed"])
     assert (now["status"], now["output"], now["nodes"]) == (then["status"], then["output"], then["nodes"])
 
     once_more = runs.go_on_in_store(name)  # from a store that now holds the keys of two releases
     assert (once_more["done"], once_more["output"], model_server.requests) == ([], then["output"], [])
+
+
+@pytest.mark.parametrize("release", ["520de15"])
+def test_the_runs_in_postgresql_open_whole_and_go_on(release, postgres, model_server):
+    with psycopg.connect(postgres) as connection:
+        connection.execute(gzip.decompress((runs.HERE / release / "postgres.sql.gz").read_bytes()))
+
+    for name, noted in runs.kept(release, "postgres.json.gz").items():
+        assert runs.contents(name, postgres) == noted["stored"]
+        then, now = noted["going on"], runs.go_on_in_store(name, postgres)
+        assert (name, now["status"], now["output"]) == (name, then["status"], then["output"])
+        assert not Counter(now["done"]) - Counter(then["done"])
+    assert model_server.requests == []
+
+
+@pytest.mark.parametrize("release", ["520de15"])
+def test_a_stored_table_is_written_again_with_no_call(release, left_behind):
+    programs.done.clear()
+
+    assert main(later_programs.each_lead("again.csv")) == 0
+    assert programs.done == []
+    assert (left_behind / "again.csv").read_text("utf-8") == (left_behind / "leads_out.csv").read_text("utf-8")
+
+
+@pytest.mark.parametrize("release", ["520de15"])
+def test_a_stored_evaluation_is_replayed(release):
+    programs.done.clear()
+    same = evaluate(later_programs.sorter(), later_programs.CASES, store="runs.db", verbose=False)
+    assert (same.score, programs.done) == (0.5, [])
+
+
+@pytest.mark.parametrize("release", ["520de15"])
+def test_an_evaluation_is_compared_with_the_stored_scores(release):
+    edited = later_programs.sorter(programs.model(Sorter=["tree"]))
+    edited.agents[0].backstory = "You know trees."
+    assert "1 fixed · 1 broken" in str(evaluate(edited, later_programs.CASES, store="runs.db", verbose=False))
 
 
 @pytest.mark.parametrize("name", ["approval", "question", "questions_in_map"])

@@ -13,7 +13,7 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer, Worker
 
 from tests.released import programs, runs
-from tests.released.begin import FINISHED, PAUSED, UNDER_WAY
+from tests.released.begin import UNDER_WAY
 from tests.temporal.cluster import dev_server, worker_thread
 
 ROOT = runs.HERE.parents[1]
@@ -90,7 +90,7 @@ def test_todays_workers_finish_the_runs_that_a_releases_workers_began(release, r
         begin = [sys.executable, "-m", "tests.released.begin", engine]
         answers = json.loads(subprocess.run(begin, env=old, stdout=subprocess.PIPE, check=True).stdout)
 
-        for name in [*PAUSED, *FINISHED, UNDER_WAY]:
+        for name in [*answers, UNDER_WAY]:
             with worker_thread(programs.build(name), engine):
                 now = runs.go_on(name, run_id=name, engine=engine, answers=answers.get(name) or None)
                 if name == "large_map":

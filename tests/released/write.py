@@ -18,10 +18,14 @@ from temporalio.client import Client
 
 import microcrew
 from microcrew import RunError
+from microcrew.cli import main as command
+from microcrew.evals import evaluate
 from microcrew.serve import create_app
-from microcrew.toolkits import Memory, Tasks
+from microcrew.testing import RecordedLLM
+from microcrew.toolkits import Documents, Memory, Tasks
 from tests.model_server import ModelServer, Raw
-from tests.released import programs, runs, surface
+from tests.postgres_server import PostgresServer
+from tests.released import later_programs, programs, runs, surface
 from tests.released.begin import ON_TEMPORAL
 from tests.temporal.cluster import dev_server
 
@@ -60,16 +64,22 @@ def leave_served_conversations_waiting():
     return [*messages, reply["choices"][0]["message"]]
 
 
-def write_store(folder):
-    Path("crew.yaml").write_text(programs.CREW_YAML, encoding="utf-8")
-    shutil.copy("crew.yaml", folder)
+def run_programs(place):
     for name in STORED:
         programs.trouble["wren"] = "fails" if name == "half_a_map" else None
         session = {"session": "ada"} if name == "chat" else {}
         with suppress(RunError):
-            programs.build(name, "runs.db").run(programs.PROGRAMS[name].inputs, run_id=name, **session)
-    programs.build("chat", "runs.db").run("What is my name?", session="ada", run_id="second turn")
+            programs.build(name, place).run(programs.PROGRAMS[name].inputs, run_id=name, **session)
+    programs.build("chat", place).run("What is my name?", session="ada", run_id="second turn")
     programs.trouble.clear()
+
+
+def write_store(folder):
+    Path("crew.yaml").write_text(programs.CREW_YAML, encoding="utf-8")
+    shutil.copy("crew.yaml", folder)
+    run_programs("runs.db")
+    assert command(later_programs.each_lead(folder / "leads_out.csv")) == 0
+    evaluate(later_programs.sorter(), later_programs.CASES, store="runs.db", verbose=False)
     chat_history = leave_served_conversations_waiting()
     dump("runs.db", folder / "runs.sql.gz")
     shutil.copytree("written", folder / "written")
@@ -77,6 +87,31 @@ def write_store(folder):
     stored = {name: {"stored": runs.contents(name), "going on": runs.go_on_in_store(name)} for name in STORED}
     noted = {"python": sys.version_info[:2], "runs": stored, "next turn": runs.next_turn(), "chat": chat_history}
     pack(folder / "runs.json.gz", json.dumps(noted, indent=1))
+
+
+def write_postgres(folder):
+    with PostgresServer("pg_ctl") as server, tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        shutil.copy(folder / "crew.yaml", ".")
+        address = server.address("postgres")
+        run_programs(address)
+        pg_dump = ["pg_dump", "--schema=microcrew", "--inserts", "--no-owner", address]
+        lines = subprocess.run(pg_dump, capture_output=True, text=True, check=True).stdout.split("\n")
+        stored = {
+            name: {"stored": runs.contents(name, address), "going on": runs.go_on_in_store(name, address)}
+            for name in STORED
+        }
+    pack(folder / "postgres.sql.gz", "\n".join(line for line in lines if not line.startswith("\\")))  # psql's commands
+    pack(folder / "postgres.json.gz", json.dumps(stored, indent=1))
+
+
+def write_recording(folder):
+    llm = RecordedLLM(folder / "recording.json", programs.model(Sorter=["bird"]))
+    evaluate(later_programs.sorter(llm), later_programs.CASES, verbose=False)
+
+
+def write_index(folder):
+    Documents(runs.handbook(), "index.db").search("kettle")
+    dump("index.db", folder / "index.sql.gz")
 
 
 def write_toolkit_files(folder):
@@ -125,7 +160,8 @@ def main(release):
     print(f"Writing {folder} with {Path(microcrew.__file__).parent}")
     with ModelServer(as_a_served_crew) as server, tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         os.environ.update(runs.stand_in_settings(server))
-        for write in (write_store, write_toolkit_files, write_plan, write_surface, write_histories):
+        stores = (write_store, write_postgres, write_histories)
+        for write in (*stores, write_recording, write_index, write_toolkit_files, write_plan, write_surface):
             write(folder)
 
 
