@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from microcrew import events
 from microcrew.agent import Agent, ReactAgent
+from microcrew.bridge import call_id
 from microcrew.crew import Crew
 from microcrew.graph.edges import When
 from microcrew.models.llm import LLM
@@ -62,6 +63,7 @@ __all__ = [
     "ToolError",
     "Usage",
     "When",
+    "call_id",
     "events",
     "step",
     "tool",

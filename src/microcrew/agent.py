@@ -18,10 +18,10 @@ from microcrew.graph.node import Node
 from microcrew.graph.plan import plan_alone
 from microcrew.models.llm import LLMLike
 from microcrew.records.attachment import Attachment
-from microcrew.records.codec import clip
+from microcrew.records.calls import Budget
 from microcrew.records.errors import GraphError, NodeError
 from microcrew.records.messages import Message, Task
-from microcrew.records.showing import valid_unicode
+from microcrew.records.values import clip, valid_unicode
 from microcrew.result import Result
 from microcrew.runner import Inputs, Run, Sessions
 from microcrew.runtime.trace import OutputT
@@ -169,25 +169,52 @@ class Agent(Node, Generic[OutputT]):
         """The message that a run by hand sends, after the backstory."""
         return prompts.paragraphs(self.context, self._task({}, []))
 
-    def run(self, inputs: Inputs = None, *, session: str | None = None, verbose: bool = True) -> OutputT:
+    def run(
+        self,
+        inputs: Inputs = None,
+        *,
+        session: str | None = None,
+        verbose: bool = True,
+        deps: Mapping[str, Any] | None = None,
+        llm: LLMLike = None,
+        budget: Budget | None = None,
+    ) -> OutputT:
         """Run this agent alone, on its `context`. Returns its output, and hands that to each dependent."""
-        return self._hand_on(self._alone(inputs, session, verbose).run())
+        return self._hand_on(self._alone(inputs, session, verbose, deps, llm, budget).run())
 
-    async def arun(self, inputs: Inputs = None, *, session: str | None = None, verbose: bool = True) -> OutputT:
-        return self._hand_on(await self._alone(inputs, session, verbose).arun())
+    async def arun(
+        self,
+        inputs: Inputs = None,
+        *,
+        session: str | None = None,
+        verbose: bool = True,
+        deps: Mapping[str, Any] | None = None,
+        llm: LLMLike = None,
+        budget: Budget | None = None,
+    ) -> OutputT:
+        return self._hand_on(await self._alone(inputs, session, verbose, deps, llm, budget).arun())
 
-    def _alone(self, inputs: Inputs, session: str | None, verbose: bool) -> Run:
-        """The crew around it, if there is one, lends its model and its person, and its store for a session."""
+    def _alone(
+        self,
+        inputs: Inputs,
+        session: str | None,
+        verbose: bool,
+        deps: Mapping[str, Any] | None = None,
+        llm: LLMLike = None,
+        budget: Budget | None = None,
+    ) -> Run:
+        """The crew around it, if there is one, lends its model, deps and person, and its store for a session."""
 
         def lent(setting: str) -> Any:
             values = (getattr(group, setting, None) for group in self._groups_around())
             return next((value for value in values if value is not None), None)
 
         return Run(
-            plan_alone(self, lent("llm")),
+            plan_alone(self, llm or self.llm or lent("llm"), {**(lent("deps") or {}), **(deps or {})}),
             self.name,
             inputs,
             session=session,
+            budget=budget,
             store=None if session is None else lent("store"),
             sessions=self._sessions,
             handed=self._handed,
@@ -266,7 +293,7 @@ class Agent(Node, Generic[OutputT]):
                 raise NodeError(f"it did not finish within its timeout of {self.timeout:g} s. Raise that.") from None
             raise
 
-    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int) -> None:
+    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int, deps: Mapping[str, Any]) -> None:
         for text in ("backstory", "task_description", "task_expected_output"):
             if not isinstance(getattr(self, text), str):
                 raise GraphError(f"{self.name!r} has {text}={getattr(self, text)!r}. Give it text.")
@@ -279,9 +306,10 @@ class Agent(Node, Generic[OutputT]):
         placeholders.validate(self.name, self.placeholders(), inputs)
         for tool in self.toolset().values():
             for name, required in tool.run_inputs.items():
-                if required and name not in inputs:
+                if required and name not in inputs and name not in deps:
                     raise GraphError(
-                        f"{self.name!r} has the tool {tool.name!r}, which needs the input {name!r}. Pass it."
+                        f"{self.name!r} has the tool {tool.name!r}, which needs the input {name!r}. "
+                        "Pass it to run(): among the inputs, or in deps= if it is a token or a connection."
                     )
 
     def placeholders(self) -> list[str]:

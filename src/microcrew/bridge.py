@@ -7,15 +7,18 @@ import atexit
 import concurrent.futures
 import contextvars
 import inspect
+import itertools
 import os
 import queue
 import threading
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from microcrew.records.errors import MicrocrewError
+from microcrew.records.usage import Usage
 
 T = TypeVar("T")
 Post = Callable[[Any], None]
@@ -25,12 +28,33 @@ GRACE = 0.8  # seconds that a cancelled run gets to wind up before the caller go
 SPARE_THREADS = 32
 
 inside_run = contextvars.ContextVar("inside_run", default=False)
+current_call: contextvars.ContextVar[CurrentCall] = contextvars.ContextVar("current_call")
 _loops: list[asyncio.AbstractEventLoop] = []  # the background loop, once it has started
 _starting = threading.Lock()
 _spare: list[queue.SimpleQueue[Job]] = []  # the inboxes of idle threads
 if hasattr(os, "register_at_fork"):  # a fork has no copy of any thread
     os.register_at_fork(after_in_child=_loops.clear)
     os.register_at_fork(after_in_child=_spare.clear)
+
+
+@dataclass(eq=False)
+class CurrentCall:
+    """The tool or step that is at work in this context. A run that it starts is part of its own run."""
+
+    id: str
+    spending: Any
+    usages: list[Usage] = field(default_factory=list)  # Those of the runs that it has started.
+    runs: Iterator[int] = field(default_factory=itertools.count)
+
+
+def call_id() -> str:
+    """Inside a tool or a step: a text for a service that can tell a repeat, such as an `Idempotency-Key`.
+
+    It is the same whenever this same call is made again, by a retry, a resume or another machine. It differs for any
+    other call, in any run, and after `rerun=`. Outside a run it is new each time.
+    """
+    call = current_call.get(None)
+    return call.id if call else os.urandom(16).hex()
 
 
 def _background() -> asyncio.AbstractEventLoop:
@@ -132,15 +156,23 @@ def start(fn: Callable[[], T], send: Callable[[Job], None] | None = None) -> Fut
 
 async def wait_for(future: Future[Any]) -> None:
     """Wait for a thread's work. Being cancelled ends the waiting, and leaves the work alone."""
-    loop = asyncio.get_running_loop()
-    done = loop.create_future()
-
-    def wake(_: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed since
-            loop.call_soon_threadsafe(lambda: None if done.done() else done.set_result(None))
-
-    future.add_done_callback(wake)
+    done = asyncio.get_running_loop().create_future()
+    future.add_done_callback(lambda _: wake(done))
     await done
+
+
+def wake(waiter: asyncio.Future[None]) -> None:
+    """Let whoever awaits a future go on. Any thread may call this."""
+
+    def finish() -> None:
+        if not waiter.done():
+            waiter.set_result(None)
+
+    if waiter.get_loop() is asyncio._get_running_loop():
+        finish()
+    else:
+        with suppress(RuntimeError):  # The loop has closed since.
+            waiter.get_loop().call_soon_threadsafe(finish)
 
 
 async def result_of(future: Future[T]) -> T:

@@ -16,6 +16,7 @@ from microcrew.graph.node import Group, Node
 from microcrew.graph.plan import make_plan
 from microcrew.models.llm import LLMLike
 from microcrew.records.calls import Budget, Question
+from microcrew.records.errors import ConfigError
 from microcrew.records.events import Event
 from microcrew.result import Result
 from microcrew.runner import HandOvers, Inputs, Run, Sessions
@@ -40,6 +41,9 @@ class RunOptions(TypedDict, total=False):
     answers: Mapping[str, Any] | None
     session: str | None
     engine: str | None
+    deps: Mapping[str, Any] | None
+    llm: LLMLike
+    budget: Budget | None
 
 
 class _CurrentCrew:
@@ -50,7 +54,7 @@ class _CurrentCrew:
 class Crew(Group):
     """A graph of agents and other nodes. One crew can serve many runs at once.
 
-    Inside another crew it is one node, and of its settings only `llm` applies.
+    Inside another crew it is one node, and of its settings only `llm` and `deps` apply.
     """
 
     kind = "crew"
@@ -67,7 +71,9 @@ class Crew(Group):
         verbose: bool = True,
         on_event: Callable[[Event], Any] | None = None,
         on_question: Callable[[Question], Any] | None = None,
+        deps: Mapping[str, Any] | None = None,
     ) -> None:
+        self.deps = deps
         self.llm, self.max_concurrency, self.budget, self.store = llm, max_concurrency, budget, store
         self.verbose, self.on_event, self.on_question = verbose, on_event, on_question
         self._last_result: Result | None = None
@@ -138,6 +144,9 @@ class Crew(Group):
         answers: Mapping[str, Any] | None = None,
         session: str | None = None,
         engine: str | None = None,
+        deps: Mapping[str, Any] | None = None,
+        llm: LLMLike = None,
+        budget: Budget | None = None,
     ) -> Result:
         """Run the crew. If a node fails, the other branches finish, and a `RunError` carries the result.
 
@@ -149,9 +158,13 @@ class Crew(Group):
             answers: For a paused run, each question's answer by its id.
             session: Names a conversation, whose earlier turns the agents see.
             engine: `temporal://host:port` runs it on Temporal's workers.
+            deps: Tokens and connections for tools and steps, on top of the crew's. They are never stored or shown.
+            llm: Takes the place of the crew's for this run.
+            budget: Likewise.
         """
+        resumed: dict[str, Any] = {"run_id": run_id, "resume": resume, "rerun": rerun, "answers": answers}
         return self.prepare_run(
-            inputs, run_id=run_id, resume=resume, rerun=rerun, answers=answers, session=session, engine=engine
+            inputs, **resumed, session=session, engine=engine, deps=deps, llm=llm, budget=budget
         ).run()
 
     async def arun(self, inputs: Inputs = None, **options: Unpack[RunOptions]) -> Result:
@@ -168,7 +181,11 @@ class Crew(Group):
 
     def prepare_run(self, inputs: Inputs = None, **options: Unpack[RunOptions]) -> Run:
         """A run that has not started. A service changes its settings first, and leaves the crew's as they are."""
-        plan = make_plan(self)
+        given: dict[str, Any] = dict(options)
+        if given.get("engine") and given.get("deps"):
+            raise ConfigError("deps never leave their process. Give them to the crew that the workers load.")
+        plan = make_plan(self, given.pop("llm", None), given.pop("deps", None))
+        given["budget"] = given.get("budget") or self.budget
 
         def keep(result: Result, received: HandOvers) -> None:
             self.last_result = result
@@ -180,9 +197,8 @@ class Crew(Group):
             plan,
             self._stored_name,
             inputs,
-            **options,
+            **given,
             max_concurrency=self.max_concurrency,
-            budget=self.budget,
             store=self.store,
             sessions=self._sessions,
             verbose=self.verbose,

@@ -14,7 +14,7 @@ from microcrew.engine.scheduler import run_members
 from microcrew.engine.scope import Environment, Scope, Upstream
 from microcrew.graph.edges import open_groups
 from microcrew.graph.node import Group, Node
-from microcrew.graph.plan import Plan, check_inputs, make_plan
+from microcrew.graph.plan import Plan, check_inputs
 from microcrew.nodes.map import Map
 from microcrew.records import events
 from microcrew.records.calls import Path, label
@@ -44,10 +44,10 @@ class CrewOnRow(Group):
     async def execute(self, scope: Scope, upstream: Upstream) -> Any:
         inputs = self._inputs(scope.environment.inputs["item"])
         check_inputs(self.crew, inputs)
-        scope.environment = Environment(inputs)
+        scope.environment = Environment(inputs, row=scope.environment.row)
         return (await run_members(scope, ())).final
 
-    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int) -> None:
+    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int, deps: Mapping[str, Any]) -> None:
         if not self.crew.members:
             raise GraphError(f"The crew {self.crew.name!r} is empty. Make its agents inside its `with` block.")
         texts = [text for node in self.nodes for text in node.definition().values() if isinstance(text, str)]
@@ -97,9 +97,9 @@ def prepare_rows(
 
     # The plans are joined, and not the nodes, since wiring a node would change it.
     first = replace(run.plan, node=on_row, name=CREW, ahead=len(then[:1]))
-    first.targets = [replace(make_plan(node, run.plan.llm), after=[(first, ())]) for node in then]
+    first.targets = [replace(run.plan.of(node), after=[(first, ())]) for node in then]
     members = {plan.name: plan for plan in (first, *first.targets)}
-    mapped = Plan(each, name, None, members, length=first.length + first.ahead)
+    mapped = Plan(each, name, None, {}, members, length=first.length + first.ahead)
     whole = replace(run.plan, members={name: mapped}, length=mapped.length)
     return replace(run, plan=whole, inputs={name: list(rows)}, on_result=None)
 

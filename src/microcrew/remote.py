@@ -7,15 +7,16 @@ import json
 import re
 from typing import Any, Literal
 
+from microcrew.bridge import call_id
 from microcrew.engine import prompts
 from microcrew.engine.calls import AskPerson, RunTool
 from microcrew.engine.scope import Scope, Upstream
 from microcrew.graph.node import Node
 from microcrew.models import transport
 from microcrew.records.attachment import Attachment
-from microcrew.records.codec import as_text, clip, jsonable, with_attachments
 from microcrew.records.errors import ConfigError, NodeError, describe, require
 from microcrew.records.events import ToolStarted
+from microcrew.records.values import as_text, clip, is_secret, jsonable, with_attachments
 from microcrew.tools.tool import Tool
 
 HOPS_HEADER = "Microcrew-Hops"
@@ -69,7 +70,9 @@ class Remote(Node):
         while run["status"] == "paused":
             question, calls = run["questions"][0], calls + 1
             async with scope.slot.lent():
-                answer = await scope.perform(AskPerson(scope.path, question["text"], question["approval"]))
+                answer = await scope.perform(
+                    AskPerson(scope.path, question["text"], question["approval"], scope.environment.row)
+                )
             run = await self._call(scope, calls, {"run_id": run["run_id"], "answers": {question["id"]: answer}})
         return with_attachments(run["output"])
 
@@ -86,7 +89,7 @@ class Remote(Node):
         import aiohttp
 
         tls = transport.trusted() if self.url.startswith("https") else True
-        headers = self._headers()
+        headers = self._headers() | {"Idempotency-Key": call_id()}  # A resumed call goes on with the remote run.
         try:
             # A connection for each call: a kept one that the other side has closed would fail it for nothing.
             async with (
@@ -142,7 +145,7 @@ def _inputs(scope: Scope, upstream: Upstream) -> dict[str, Any]:
     sections = prompts.unmentioned(scope) + prompts.handed_on(outputs) + scope.environment.earlier
     attachments: list[Attachment] = []
     shown = prompts.as_shown(sections, attachments)
-    inputs = dict(scope.environment.inputs)
+    inputs = {name: value for name, value in scope.environment.inputs.items() if not is_secret(value)}
     if shown:
         inputs["message"] = prompts.context(shown) if len(shown) > 1 else shown[0][1]
     if attachments:

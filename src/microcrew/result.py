@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
 from microcrew.records.calls import Question
-from microcrew.records.codec import as_text
 from microcrew.records.errors import RunError
 from microcrew.records.events import RunFinished, Status
 from microcrew.records.sketch import Sketch
 from microcrew.records.usage import Usage
+from microcrew.records.values import as_text
 from microcrew.runtime.inputs import RunInputs
 from microcrew.runtime.journal import Recorded
 from microcrew.runtime.trace import NodeResult, OutputT, Trace

@@ -13,19 +13,20 @@ from typing import TYPE_CHECKING, Any
 
 from microcrew import bridge, delivery, views
 from microcrew.delivery import Listener
+from microcrew.engine import placeholders
 from microcrew.engine.scope import Environment, Section
 from microcrew.graph.edges import open_groups
 from microcrew.graph.node import Node
 from microcrew.graph.plan import Plan, check_inputs
 from microcrew.records.calls import Budget
-from microcrew.records.codec import as_text
 from microcrew.records.errors import ConfigError, GraphError, RunError, StoreError
 from microcrew.records.events import Event, RunFinished
 from microcrew.records.messages import Message
+from microcrew.records.values import as_text, secrets_in
 from microcrew.result import Result
 from microcrew.runtime.engine import Ending, Engine, Order, Person
-from microcrew.runtime.inputs import RunInputs, as_messages, shortened
-from microcrew.runtime.journal import Recorded
+from microcrew.runtime.inputs import KEY_FORMAT, RunInputs, as_messages, shortened
+from microcrew.runtime.journal import OlderKeys, Recorded
 from microcrew.runtime.local import LocalEngine
 from microcrew.runtime.trace import Trace
 
@@ -132,9 +133,12 @@ class Run:
         person: Person,
         deltas: bool,
     ) -> RunFinished:
+        outer = bridge.current_call.get(None)
         inputs = await self._run_inputs(run_id, engine, recorder)
         plans = check_inputs(self.plan, inputs.inputs)
+        inputs = self._with_reruns(self._with_deps(inputs, plans), plans)
         recorded = self.resume._recorded.copy() if self.resume else Recorded()
+        recorded.objects.begin(inputs.inputs, bool(recorder), bool(self.rerun))
         trace = Trace()
         listeners = [listener for listener in (trace.add, recorder and recorder.add_event, tell) if listener]
 
@@ -150,7 +154,6 @@ class Run:
             self.max_concurrency,
             self.budget or Budget(),
             dict(self.answers or {}),
-            _names_to_rerun(self.rerun, plans),
             tell_all,
             resumed=self.resume is not None,
             deltas=deltas,
@@ -158,6 +161,8 @@ class Run:
             trace=trace,
             keeper=recorder,
             person=person,
+            older=self._older_keys(inputs, recorder),
+            outer=outer,
         )
         engine.check(order, plans)
         if recorder:
@@ -166,6 +171,8 @@ class Run:
             await recorder.use(lambda: recorder.run.begin(self.crew_name, inputs.session, inputs.as_json()))
 
         end, cause = await engine.conduct(order)
+        if outer:
+            outer.usages.append(end.usage)
         end = replace(end, failures=tuple(trace.failed_items))
         end, cause = await self._keep(Ending(end, cause), inputs, recorder)
 
@@ -179,7 +186,7 @@ class Run:
         """Store how the run ended, and its session's turn."""
         end, turn = ending.event, None
         if end.status == "done" and inputs.session is not None:
-            said = as_text(inputs.inputs.get("message", inputs.inputs or self.plan.node.tool_description()))
+            said = as_text(self._said(inputs.inputs))
             turn = (self.crew_name, inputs.session, end.run_id, shortened(said), shortened(as_text(end.output)))
         try:
             if recorder:
@@ -189,6 +196,14 @@ class Run:
         except StoreError as error:
             return Ending(replace(end, status="failed", error=end.error or str(error)), ending.cause or error)
         return ending
+
+    def _said(self, inputs: Mapping[str, Any]) -> Any:
+        """The user's side of a turn. Later prompts hold it, so it has no input that only a tool or a step was given."""
+        if "message" in inputs:
+            return inputs["message"]
+        names = [name for plan in self.plan.walk() for name in plan.node.placeholders()]
+        shown = {name: placeholders.follow(name, inputs) for name in names if placeholders.input_of(name) in inputs}
+        return shown or self.plan.node.tool_description()
 
     # Before it starts.
 
@@ -240,20 +255,21 @@ class Run:
 
     async def _run_inputs(self, run_id: str, engine: Engine, recorder: Recorder | None) -> RunInputs:
         """What is not given again is as it was when the run began."""
+        given = {"message": self.inputs} if isinstance(self.inputs, str) else self.inputs
         kept = engine.earlier_inputs
         if not kept and recorder and recorder.run.opening:
-            kept = RunInputs.from_json(recorder.run.opening)
+            from microcrew.stores.migrations import read_opening
+
+            kept = read_opening(recorder.run.opening, is_needed=given is None and not self.resume)
         if self.answers and not (kept or self.resume):
             raise ConfigError("answers= continues a paused run. Give resume=result, or the run_id of a stored run.")
-        inputs = self.resume._inputs if self.resume else kept or RunInputs()
+        inputs = self.resume._inputs if self.resume else kept or RunInputs(salt=_new_salt())
         session = inputs.session if self.session is None else self.session
         if kept:
             if session != kept.session:
                 raise ConfigError(f"The run {run_id!r} belongs to another session. Give another run_id.")
-            inputs = replace(inputs, key_format=kept.key_format)
-        if self.inputs is not None:
-            given = {"message": self.inputs} if isinstance(self.inputs, str) else dict(self.inputs)
-            inputs = replace(inputs, inputs=given)
+            inputs = replace(inputs, key_format=kept.key_format, salt=kept.salt, reruns=kept.reruns | inputs.reruns)
+        inputs = replace(inputs, inputs=self._merged(inputs.inputs, given, from_store=not self.resume))
         if session is not None and session != inputs.session:
             if recorder:
                 turns = await recorder.use(lambda: recorder.store.turns(self.crew_name, session))
@@ -262,14 +278,51 @@ class Run:
             inputs = replace(inputs, session=session, turns=as_messages(turns))
         return inputs if self.turns is None else replace(inputs, turns=self.turns)
 
+    def _merged(self, earlier: dict[str, Any], given: Mapping[str, Any] | None, from_store: bool) -> dict[str, Any]:
+        """New inputs take the place of the earlier ones, unless they only renew secrets, which no store keeps."""
+        secret = {name for name, value in earlier.items() if secrets_in(value)}
+        if given is not None and not (given and secret.issuperset(given)):
+            return dict(given)
+        withheld = secret - set(given or ()) if from_store else set()
+        if missing := sorted(withheld - set(self.plan.deps)):
+            raise GraphError(
+                f"The input {missing[0]!r} holds a secret, so it was not stored. "
+                f"Give it again, as in run({{{missing[0]!r}: ...}}, run_id=...)."
+            )
+        return {name: value for name, value in earlier.items() if name not in withheld} | dict(given or {})
 
-def _names_to_rerun(rerun: Iterable[str], plans: list[Plan]) -> list[str]:
-    given = [rerun] if isinstance(rerun, str | Node) else rerun
-    names = [getattr(name, "name", name) for name in given]
-    for name in names:
-        if not any(plan.name == name for plan in plans):
-            raise GraphError(f"rerun= names {name!r}, which is no node of this crew. Check its spelling.")
-    return names
+    def _with_deps(self, inputs: RunInputs, plans: list[Plan]) -> RunInputs:
+        """A parameter with a default would otherwise go without its dependency on a resume, and nobody would know."""
+        for plan in plans if inputs.deps else ():
+            for name in plan.node.parameters():
+                if name in inputs.deps and name not in plan.deps and name not in inputs.inputs:
+                    raise GraphError(f"This run had {name!r} among its deps, which are never kept. Give it again.")
+        return replace(inputs, deps=tuple(self.plan.deps))
+
+    def _with_reruns(self, inputs: RunInputs, plans: list[Plan]) -> RunInputs:
+        """A rerun gives a node's calls new keys, for good. One that has paused goes on when it is answered."""
+        given = [self.rerun] if isinstance(self.rerun, str | Node) else self.rerun
+        names = tuple(getattr(name, "name", name) for name in given)
+        for name in names:
+            if not any(plan.name == name for plan in plans):
+                raise GraphError(f"rerun= names {name!r}, which is no node of this crew. Check its spelling.")
+        anew = [name for name in names if not (self.answers and name in inputs.rerunning)]
+        reruns = inputs.reruns | {name: os.urandom(6).hex() for name in anew}
+        return replace(inputs, reruns=reruns, rerunning=names or (inputs.rerunning if self.answers else ()))
+
+    def _older_keys(self, inputs: RunInputs, recorder: Recorder | None) -> OlderKeys | None:
+        if inputs.key_format == KEY_FORMAT:
+            return None
+        from microcrew.stores.migrations import OlderRun
+
+        opening = recorder.run.opening if recorder else None
+        return OlderRun(inputs.key_format, opening["inputs"] if opening else {})
+
+
+def _new_salt() -> str:
+    """That of a run inside a tool follows from the tool's call, so its own calls keep their ids if that is retried."""
+    outer = bridge.current_call.get(None)
+    return f"{outer.id}/{next(outer.runs)}" if outer else os.urandom(16).hex()
 
 
 def _unless_failed(end: Event) -> Result:

@@ -274,3 +274,28 @@ def test_a_crew_with_only_its_own_tools_loads_none_of_this():
         "print([name for name in sys.modules if 'foreign' in name or 'microcrew.interop' in name])"
     )
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
+
+
+def test_an_import_writes_no_secret(capfd):
+    settings = {"aws_secret_access_key": "hunter3", "extra_body": {"api_key": "hunter4"}, "top_k": 5}
+    llm = {"model": "openai/m", "base_url": "https://ada:hunter2@llm.example.com/v1", "additional_params": settings}
+    assert main(["import", project({"llm": llm}), "-o", "crew.yaml"]) == 0
+
+    written = Path("crew.yaml").read_text()
+    assert "hunter" not in written + "".join(capfd.readouterr())
+    assert "https://llm.example.com/v1" in written and "top_k" in written
+    assert "may be secret: the login or query of https://llm.example.com/v1, aws_secret_access_key, api_key" in written
+
+
+def test_a_review_that_a_folders_python_asks_for_is_not_skipped(default_model):
+    folder, asked = project(), []
+    code = Path("blog/src/blog/crew.py")
+    code.write_text("Task(config=self.tasks_config['one'], human_input=True)")
+    crew = Crew.from_crewai(folder)
+    crew.on_question = lambda question: asked.append(question) or ""
+    crew.run()
+    assert len(asked) == 1
+
+    code.write_text("Task(config=self.tasks_config['one'], guardrail=is_polite)")
+    with pytest.raises(ConfigError, match="sets guardrail, which would be skipped"):
+        Crew.from_crewai(folder)

@@ -8,8 +8,8 @@ import pytest
 from pydantic import BaseModel
 
 from microcrew.models import formats
-from microcrew.records.codec import jsonable
 from microcrew.records.errors import ModelUnavailable
+from microcrew.records.values import jsonable
 from tests.model_server import Raw, Say, error, schema_of, tool_call
 
 PATHS = {

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from microcrew import ModelTimeout
+from microcrew import ModelTimeout, tool
 from microcrew.models import client
 from tests.model_server import Raw, Say, error, tool_call
 
@@ -294,3 +294,9 @@ def test_only_allowed_keys_are_sent_and_opaque_fields_go_back_untouched(service)
     assert assistant.keys() == {"role", "content", "tool_calls"}
     assert result.keys() == {"role", "content", "tool_call_id"}
     assert assistant["tool_calls"][0]["extra_content"] == signed
+
+
+@pytest.mark.parametrize("name", ["get_credit_balance", "check_moderation", "unauthorized_charge", "rate_limit_status"])
+def test_a_tools_name_does_not_decide_the_kind_of_an_error(service, name):
+    result = service.run(error(400, f"Invalid schema for function '{name}'."), tools=tool(lambda: 1, name=name))
+    assert "Check the model's name, address and settings" in result.error and not service.of("retrying")

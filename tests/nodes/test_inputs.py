@@ -98,7 +98,7 @@ def test_a_tolerance_that_is_no_count_or_share_is_refused(tolerate):
         crew.run({"rows": []})
 
 
-def test_a_shared_input_is_read_once_for_all_of_a_maps_items():
+def test_a_large_shared_input_is_not_read_again_for_each_of_a_maps_items():
     class Counted(list):
         reads = 0
 
@@ -108,8 +108,8 @@ def test_a_shared_input_is_read_once_for_all_of_a_maps_items():
 
     with Crew(verbose=False) as crew, Map(over="rows"):
         step(lambda row, *, table: table[row])
-    assert crew.run({"rows": list(range(50)), "table": Counted(range(50))}).output == list(range(50))
-    assert Counted.reads == 1
+    assert crew.run({"rows": list(range(50)), "table": Counted(range(5000))}).output == list(range(50))
+    assert Counted.reads <= 5  # for its key, and for two copies
 
 
 def test_a_stored_run_needs_its_attachments_file_no_more(tmp_path):

@@ -89,9 +89,12 @@ def test_a_paused_run_that_gets_no_answer_still_waits_for_the_same_questions(rel
     programs.done.clear()
     result = programs.build(name, "runs.db").run(run_id=name)
 
-    asked = [[question.id, question.text, question.node, question.approval] for question in result.questions]
+    now = {question.id: question for question in result.questions}
     assert (result.status, programs.done) == ("paused", [])
-    assert sorted(asked) == sorted(NOTED[release]["runs"][name]["stored"]["questions"])
+    for question_id, text, node, approval in NOTED[release]["runs"][name]["stored"]["questions"]:
+        question = now.pop(question_id)
+        assert (question.node, question.approval) == (node, approval) and question.text.endswith(text)
+    assert now == {}
 
 
 def test_questions_in_a_map_can_be_answered_one_at_a_time(release):

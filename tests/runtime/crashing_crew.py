@@ -12,12 +12,11 @@ from microcrew import Agent, Crew, Loop, Map, step, tool
 from microcrew.testing import ScriptedLLM, call
 
 folder, chances = Path(sys.argv[1]), iter(range(int(sys.argv[2]), -1000, -1))
-delay = float(sys.argv[3])
 
 
 def chance(*_):
     if next(chances) == 0:  # after a random moment, so that it also strikes in the middle of a write
-        threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL)).start()
+        threading.Timer(float(sys.argv[3]), os.kill, (os.getpid(), signal.SIGKILL)).start()
 
 
 def did(*what):

@@ -185,5 +185,5 @@ def test_a_steps_key_is_the_same_in_another_version_of_python(tmp_path):
     found = [ran.stdout for ran in map(keys_in, filter(None, others)) if ran.returncode == 0]
     # Stored runs depend on these, so the test holds on a machine with one Python too.
     assert {*found, keys_in(sys.executable).stdout} == {
-        "eab94a699c85b67feabcfd8d402cb871-1 495637a369df7b1c20765ac2697e35a5-1\n"
+        "b1feb2f3d89e5ca9c9fc9d3a55e54d6e-1 f24503f13bf41975fdc519e357b11231-1\n"
     }

@@ -51,7 +51,7 @@ def test_a_killed_run_ends_as_an_unbroken_one_with_no_recorded_call_repeated(see
     kept = set(recorded(tmp_path))
     with Store(tmp_path / "runs.db") as store:
         assert [run.status for run in store.runs()] == ["interrupted"]
-        count = store._read("SELECT count(*) FROM calls")[0][0]
+        count = store._read("SELECT count(*) FROM calls WHERE key NOT LIKE 'started%'")[0][0]
 
     printed, after = attempt(tmp_path)
     work, asked = ([line for line in after if line.startswith('["asked"') is flag] for flag in (False, True))

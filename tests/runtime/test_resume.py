@@ -183,8 +183,11 @@ def test_an_input_of_unknown_content_is_never_taken_for_unchanged():
     with Crew(verbose=False) as crew:
         step(lambda *, box: box.value, name="open")
     first = crew.run({"box": box})
+    assert crew.run(resume=first)["open"].reused
     box.value = 2
-    assert crew.run(resume=first).output == 2
+    with pytest.raises(GraphError, match="content of a Box can't be read.*deps="):
+        crew.run(resume=first)
+    assert crew.run(resume=first, rerun="open").output == 2
 
 
 def test_a_value_that_a_later_step_mutated_is_not_replayed():

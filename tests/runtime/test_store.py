@@ -7,6 +7,7 @@ import sys
 from contextlib import closing
 
 import pytest
+from pydantic import SecretStr
 
 from microcrew import Agent, Crew, GraphError, RunError, Store, StoreError, step, tool
 from microcrew.testing import ScriptedLLM, call
@@ -42,7 +43,7 @@ def test_runs_are_listed_and_deleted(path):
             store.events("first")
     for table in ("calls", "events", "turns"):
         assert sql(path, f"SELECT DISTINCT run FROM {table}") == [("second",)]
-    assert (sql(path, "PRAGMA journal_mode"), sql(path, "PRAGMA user_version")) == ([("wal",)], [(2,)])
+    assert (sql(path, "PRAGMA journal_mode"), sql(path, "PRAGMA user_version")) == ([("wal",)], [(3,)])
 
 
 def test_a_run_has_one_driver_at_a_time(path):
@@ -87,7 +88,7 @@ def test_the_store_grows_linearly_with_a_conversation(tmp_path):
     [
         (lambda path: path.write_text("notes " * 500), "damaged or is no store"),
         (lambda path: path.write_bytes(path.read_bytes()[:5000]), "damaged"),
-        (lambda path: sql(path, "PRAGMA user_version = 3"), "Upgrade microcrew"),
+        (lambda path: sql(path, "PRAGMA user_version = 4"), "Upgrade microcrew"),
         (lambda path: sql(path, "PRAGMA application_id = 0"), "another program's"),
     ],
 )
@@ -118,7 +119,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(path):
     assert crew.run(resume=crew.last_result).usage.requests == 1
 
 
-@pytest.mark.parametrize("value", [object(), (1, 2), {1: "a"}])
+@pytest.mark.parametrize("value", [object(), [iter("ab")], {"key": SecretStr("sk-123456")}])
 def test_a_value_that_json_cannot_carry_names_its_step(path, value):
     with Crew(store=path, verbose=False) as crew:
         step(lambda: value, name="odd")

@@ -77,7 +77,7 @@ def test_a_wait_for_a_free_connection_is_not_taken_for_an_outage(postgres, monke
 def test_a_newer_store_is_refused(postgres):
     Store(postgres).close()
     with psycopg.connect(postgres) as connection:
-        connection.execute("UPDATE microcrew.format SET version = 3")
+        connection.execute("UPDATE microcrew.format SET version = 4")
     with pytest.raises(StoreError, match="Upgrade microcrew"):
         Store(postgres)
 

@@ -318,11 +318,11 @@ def test_a_worker_that_could_do_nothing_does_not_start(temporal):
 
 
 @pytest.mark.parametrize(
-    ("kind", "message"), [("microcrew", "format 3, newer than 2"), ("billing", "no run of a crew")]
+    ("kind", "message"), [("microcrew", "format 4, newer than 3"), ("billing", "no run of a crew")]
 )
 def test_a_workflow_that_is_newer_or_not_ours_is_left_alone(temporal, run_id, kind, message):
     async def start():
-        await (await connect(temporal)).start_workflow(kind, {"format": 3}, id=run_id, task_queue="nobody")
+        await (await connect(temporal)).start_workflow(kind, {"format": 4}, id=run_id, task_queue="nobody")
 
     asyncio.run(start())
     with pytest.raises(ConfigError, match=message):

@@ -70,7 +70,7 @@ def test_a_steps_annotation_says_how_an_object_travels():
 
 @pytest.mark.parametrize("value", [Opaque("lost"), SecretStr("key"), iter([1]), len])
 def test_what_would_not_arrive_whole_is_refused(value):
-    with pytest.raises(NodeError, match="can't travel as JSON"):
+    with pytest.raises(NodeError, match="can't travel .*deps="):
         carried(value)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import uuid
 from contextlib import suppress
 from typing import Any
 
@@ -15,9 +14,10 @@ from a2a.utils.errors import A2AError
 from google.protobuf.json_format import MessageToDict, ParseError
 
 from microcrew.a2a.parts import APPROVAL, YES_OR_NO, as_parts, values_of
+from microcrew.bridge import call_id
 from microcrew.models import transport
-from microcrew.records.codec import jsonable
 from microcrew.records.errors import GraphError, NodeError
+from microcrew.records.values import jsonable
 
 POLL = 0.5  # seconds between looks at a task that does not stream
 CANCEL_WITHIN = 5.0  # seconds
@@ -27,7 +27,7 @@ AT_WORK = (TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING)
 async def send(url: str, headers: dict[str, str], said: list[Any], task: dict[str, str]) -> dict[str, Any]:
     """Returns the state of a run, as a served crew gives it. `task` is empty, or the `run_id` of such a state."""
     parts = [part for value in said for part in as_parts(value)]
-    message = Message(message_id=uuid.uuid4().hex, role=Role.ROLE_USER, parts=parts)
+    message = Message(message_id=call_id(), role=Role.ROLE_USER, parts=parts)
     message.task_id, message.context_id = task.get("id", ""), task.get("context", "")
     timeout = httpx.Timeout(None, connect=20)
     try:

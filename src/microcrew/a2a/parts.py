@@ -10,7 +10,7 @@ from a2a.types import Part
 from google.protobuf.json_format import MessageToDict
 
 from microcrew.records.attachment import Attachment
-from microcrew.records.codec import strict_json, valid_unicode, with_attachments
+from microcrew.records.values import strict_json, valid_unicode, with_attachments
 
 APPROVAL = "approval"  # the key in a question's metadata that says so
 YES_OR_NO = " (yes/no)"

@@ -12,8 +12,8 @@ from microcrew import Crew, Result
 from microcrew.cli.output import EXITS, FAILED, explain, facts_of, give, tell
 from microcrew.each import RowRun, prepare_rows, split_rows
 from microcrew.graph.plan import Plan, make_plan
-from microcrew.records.codec import strict_json
 from microcrew.records.errors import ConfigError, RunError
+from microcrew.records.values import strict_json
 from microcrew.spec.shape import count_or_share
 from microcrew.tables.files import read_file
 from microcrew.tables.writing import check_writable, table_text, write_whole

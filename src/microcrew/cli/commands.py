@@ -88,7 +88,7 @@ def runs(args: argparse.Namespace) -> None:
             store.delete(run_id)
             tell(f"Deleted {run_id}.")
         if args.delete_older_than is not None:
-            tell(f"Runs deleted: {len(store.delete_older_than(args.delete_older_than))}.")
+            tell(f"Runs deleted: {len(store.delete_older_than(args.delete_older_than, paused=args.paused))}.")
         stored = store.runs(args.session)
     if args.json:
         give(args, json.dumps([vars(run) | {"usage": run.usage.as_dict()} for run in stored]))

@@ -95,6 +95,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--session", metavar="ID", help="list only this conversation's")
     add("--delete", **several, metavar="ID", help="delete this run")
     add("--delete-older-than", type=_age, metavar="AGE", help="delete runs untouched for so long: 30d, 12h, 90m")
+    add("--paused", **switch, help="with --delete-older-than, delete those that wait for a person too")
 
     add = command(report, "Write a stored run as one HTML page.")
     add("run_id")

@@ -52,6 +52,7 @@ def explain(args: argparse.Namespace, result: Result, kept: bool) -> None:
         tell("\n".join([f"Run {result.status}. {result.error}".strip(), *asked]))
     answers = "".join(f" --answer {q.id}={'yes' if q.approval else '...'}" for q in result.questions)
     if kept:
-        tell(f"To go on, run the same command with --run-id {result.run_id}{answers}")
+        without = " and without --rerun" if getattr(args, "rerun", None) and not answers else ""
+        tell(f"To go on, run the same command with --run-id {result.run_id}{answers}{without}")
     elif answers:
         tell("To answer, run it in a terminal, or with --store FILE, which keeps a paused run.")

@@ -15,8 +15,8 @@ from microcrew import Attachment, Crew, Question, Result
 from microcrew.cli.commands import budget_of, load_target
 from microcrew.cli.output import DONE, EXITS, FAILED, INTERRUPTED, explain, facts_of, give, tell
 from microcrew.graph.plan import make_plan
-from microcrew.records.codec import as_text, strict_json
 from microcrew.records.errors import ConfigError, RunError
+from microcrew.records.values import as_text, strict_json
 from microcrew.views.console import Console
 from microcrew.views.words import spelled_out
 

@@ -14,8 +14,8 @@ from microcrew.cli.output import DONE, FAILED, give, tell
 from microcrew.evals import Case, Evaluation
 from microcrew.evals.running import Job
 from microcrew.graph.plan import make_plan
-from microcrew.records.codec import strict_json
 from microcrew.records.errors import ConfigError
+from microcrew.records.values import strict_json
 from microcrew.spec.names import find_code
 from microcrew.spec.shape import unknown
 

@@ -1,11 +1,11 @@
-"""The four kinds of call that cross the seam. Each knows its own key, its outcome and its events."""
+"""The kinds of call that a node makes. Each knows its own key, its outcome and its events."""
 
 from __future__ import annotations
 
 import asyncio
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
@@ -14,26 +14,36 @@ from microcrew import bridge
 from microcrew.engine.function import Function
 from microcrew.graph.plan import Plan
 from microcrew.records import events
-from microcrew.records.calls import Path, ToolResult, approves, permission_for, refusal
-from microcrew.records.codec import adapter, as_text, jsonable
-from microcrew.records.digests import digest_of_content, encode
+from microcrew.records.calls import Path, Question, ToolResult, address, after_edit, permission_for
+from microcrew.records.errors import NodeError, ToolError, describe
 from microcrew.records.messages import ModelRequest, Reply
 from microcrew.records.usage import NOTHING, Usage
-from microcrew.tools.attempt import attempt
+from microcrew.records.values import adapter, as_text, canonical, clip, is_secret, jsonable, without
+from microcrew.tools.attempt import Attempt, Secrets
 from microcrew.tools.tool import Tool
 
 T = TypeVar("T")
-Emit = Callable[..., None]  # takes an event's class, then its own fields
-MISSING: Any = object()  # no outcome
+Emit = Callable[..., None]  # It takes an event's class, and then that event's own fields.
+MISSING: Any = object()  # No outcome is recorded.
+LONGEST_SHOWN = 2_000  # A question shows this many characters of a row or an `Input`.
 
 
 class Keys(Protocol):
-    """The parts of a key that only the runtime can work out, each as JSON. See `runtime/keys.py`."""
+    """The parts of a key that take the run's knowledge to work out, each as JSON. The journal provides them."""
 
     def model(self, llm: Any) -> str: ...
     def messages(self, request: ModelRequest) -> list[str]: ...
-    def code(self, fn: Callable[..., Any]) -> str: ...
-    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str: ...
+    def inputs(self, call: RunTool | AskPerson) -> list[str]: ...
+    def code(self, call: RunFunction) -> str: ...
+    def arguments(self, call: RunFunction) -> str: ...
+
+
+@dataclass(frozen=True)
+class Row:
+    """The item of a map that a node works on. `content` is the same for as long as it counts as the same row."""
+
+    item: Any
+    content: str
 
 
 @dataclass(eq=False, slots=True)
@@ -43,42 +53,37 @@ class Means:
     models: Any  # a `models.Models`
     tool_slots: asyncio.Semaphore
     emit: Emit
-    # Told of a thread that goes on after its call was cancelled. The future gets the outcome.
+    overdue: dict[str, Attempt]  # The tool calls that outlasted their time-out, by their `call_id`.
+    copy: Callable[[Any], Any] = lambda value: value  # Gives the user's code an argument that it may change.
+    # It is told of a thread that goes on after its call was cancelled. The future gets the outcome.
     left_running: Callable[[Future[Any]], None] | None = None
 
 
 class Call(Generic[T]):
-    """Something that the engine needs from outside, whose outcome is a `T`."""
+    """Something with an effect or a cost, whose outcome is a `T`."""
 
     path: Path
-    requests: ClassVar[int] = 0  # to a model, which a budget counts
-    is_approval: ClassVar[bool] = True  # whether its `question` takes a yes or a no
+    returns: ClassVar[Any] = Any
     mutable_outcome: ClassVar[bool] = False
 
     def key(self, keys: Keys) -> list[str]:
         """All that decides the outcome, as JSON in pieces. Stored runs depend on this staying as it is."""
         raise NotImplementedError
 
-    def question(self) -> str | None:
-        """What a person must be asked first."""
-        return None
-
-    def after_answer(self, answer: Any) -> T:
-        """The outcome that the person's answer settles, or `MISSING` if the call is still to be made."""
-        raise NotImplementedError
-
     async def make(self, means: Means) -> T:
         raise NotImplementedError
+
+    def completed(self, value: T) -> T:
+        """The outcome, given what the user's function gave."""
+        return value
 
     def dump(self, outcome: T) -> str:
         return json.dumps(jsonable(outcome))
 
     def load(self, text: str) -> T:
         """Raises a `ValueError` if the text does not fit, as after a step's return type has changed."""
-        raise NotImplementedError
-
-    def report_start(self, emit: Emit, model_name: Callable[[Any], str]) -> None:
-        pass
+        outcome: T = adapter(self.returns).validate_python(json.loads(text))
+        return outcome
 
     def report_end(self, emit: Emit, outcome: T, reused: bool) -> None:
         pass
@@ -87,11 +92,11 @@ class Call(Generic[T]):
         return NOTHING
 
     def is_attempt_at_answer(self) -> bool:
-        """Such calls in a row are retracted together."""
+        """Whether it is a try at an agent's answer. If the agent gives up, its last run of these is forgotten."""
         return False
 
     def bound_to(self, plan: Plan | None) -> Self:
-        """With the model, tool or function of its node's plan. With None it is plain data, for another machine."""
+        """With the model, code and deps of its node's plan. With None it is plain data, for another machine."""
         return self
 
 
@@ -99,22 +104,16 @@ class Call(Generic[T]):
 class AskModel(ModelRequest, Call[Reply]):
     """A request, and the setting that says which model gets it."""
 
-    llm: Any = field(kw_only=True)  # as a rule, `scope.plan.llm`
-    requests = 1
+    llm: Any = field(kw_only=True)
+    returns = Reply
 
     def key(self, keys: Keys) -> list[str]:
-        tools = [[tool.name, tool.description, tool.parameters] for tool in self.tools]
-        return [f'["model",{keys.model(self.llm)},[', *keys.messages(self), f"],{encode(tools)},{encode(self.schema)}]"]
+        tools = canonical([[tool.name, tool.description, tool.parameters] for tool in self.tools])
+        return [f'["model",{keys.model(self.llm)},[', *keys.messages(self), f"],{tools},{canonical(self.schema)}]"]
 
     async def make(self, means: Means) -> Reply:
         reply: Reply = await means.models.complete(self.llm, self, means.emit)
         return reply
-
-    def load(self, text: str) -> Reply:
-        return adapter(Reply).validate_python(json.loads(text))
-
-    def report_start(self, emit: Emit, model_name: Callable[[Any], str]) -> None:
-        emit(events.ModelStarted, model_name(self.llm), self.messages[self.known :], self.tools, self.schema)
 
     def report_end(self, emit: Emit, outcome: Reply, reused: bool) -> None:
         emit(events.ModelFinished, outcome, reused)
@@ -131,61 +130,140 @@ class AskModel(ModelRequest, Call[Reply]):
 
 @dataclass(eq=False)
 class RunTool(Call[ToolResult]):
-    """Its approval is part of it and is not recorded alone, so a call that was in flight is asked about again."""
+    """A call of a tool's function."""
 
     path: Path
     name: str
-    arguments: dict[str, Any]
-    id: str = ""
-    approve: bool = False
-    inputs: dict[str, Any] = field(default_factory=dict)  # for its `Input` parameters
+    arguments: dict[str, Any]  # As the model gave them.
+    id: str = ""  # The model's own, which pairs the call with its result.
+    approve: bool = False  # Whether a person is asked first.
+    inputs: dict[str, Any] = field(default_factory=dict)  # For its `Input` parameters.
     tool: Tool | None = None
+    deps: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    row: Row | None = None
+    was_approved: bool = False  # It is part of a larger call that a person has allowed.
+    is_repeat: bool = False  # The same call timed out before, so that one's result is waited for.
+    is_edited: bool = False  # A person has changed its arguments.
+    returns = ToolResult
 
     def key(self, keys: Keys) -> list[str]:
         """The tool's code and description are left out, so that editing a comment never sends an email twice."""
-        inputs = [digest_of_content(self.inputs)] if self.inputs else []
-        return [encode(["tool", self.name, self.arguments, *inputs])]
+        return [canonical(["tool", self.name, self.arguments, *keys.inputs(self)])]
 
-    def question(self) -> str | None:
-        return permission_for(self.name, self.arguments) if self.approve else None
+    @property
+    def given(self) -> dict[str, Any]:
+        """All that the function gets."""
+        return self.arguments | self.inputs | self._own_deps
 
-    def after_answer(self, answer: Any) -> ToolResult:
-        return MISSING if approves(answer) else refusal(answer)
+    @property
+    def _own_deps(self) -> dict[str, Any]:
+        assert self.tool
+        return {name: self.deps[name] for name in self.tool.run_inputs if name in self.deps}
+
+    @property
+    def hidden(self) -> set[str]:
+        """The parameters that no question shows, and no answer may change."""
+        return {*self._own_deps, *(name for name, value in self.inputs.items() if is_secret(value))}
+
+    def question(self, question_id: str, in_doubt: bool) -> Question:
+        """It shows the arguments as the function will get them, with their defaults."""
+        assert self.tool
+        checked = self.tool.check(self.given)
+        defaults = {name: value for name, value in self.tool.reader.defaults.items() if name not in checked}
+        shown = {name: value for name, value in (checked | defaults).items() if name not in self.hidden}
+        arguments = jsonable(shown, []) | abridged({name: shown[name] for name in shown.keys() & self.inputs})
+        return _approval(question_id, self.path, self.name, arguments, self.row, in_doubt)
+
+    def edited(self, changes: Mapping[str, Any]) -> RunTool:
+        """The call with a person's changes, or a `ToolError` if the tool would not take them."""
+        assert self.tool
+        if refused := self.hidden.intersection(changes):
+            raise ToolError(f"{', '.join(sorted(refused))} can't be changed.")
+        inputs = {name: value for name, value in changes.items() if name in self.tool.run_inputs}
+        arguments = {name: value for name, value in changes.items() if name not in inputs}
+        call = replace(self, arguments=self.arguments | arguments, inputs=self.inputs | inputs, is_edited=bool(changes))
+        self.tool.check(call.given)
+        return call
 
     async def make(self, means: Means) -> ToolResult:
         assert self.tool
-        tool, arguments = self.tool, self.arguments | self.inputs
+        call_id = bridge.current_call.get().id
         async with means.tool_slots:
-            return await attempt(tool.name, tool.fn, tool.reader, arguments, tool.timeout, means.left_running)
+            if self.is_repeat:
+                attempt = means.overdue.pop(call_id, None)
+                if attempt is None:  # It was another process that made the call.
+                    return self.tool.too_late
+            else:
+                given = {name: means.copy(value) for name, value in (self.arguments | self.inputs).items()}
+                attempt = Attempt(self.tool, given | self._own_deps, Secrets.among(self.deps, self.inputs))
+            result = await attempt.result(means.left_running)
+        if result.timed_out:
+            means.overdue[call_id] = attempt
+        return self.completed(result)
 
-    def load(self, text: str) -> ToolResult:
-        return adapter(ToolResult).validate_python(json.loads(text))
+    def completed(self, value: ToolResult) -> ToolResult:
+        return after_edit(value, self.arguments) if self.is_edited else value
 
     def report_end(self, emit: Emit, outcome: ToolResult, reused: bool) -> None:
+        if outcome.edited is not None:
+            emit(events.ToolStarted, self.id, self.name, outcome.edited)
         emit(events.ToolFinished, self.id, self.name, outcome.text, outcome.failed, reused, outcome.attachments)
 
     def bound_to(self, plan: Plan | None) -> Self:
-        return replace(self, tool=plan.node.toolset()[self.name] if plan else None)
+        if plan is None:
+            return replace(self, tool=None, deps={}, row=None)
+        return replace(self, tool=plan.node.toolset()[self.name], deps=plan.deps)
+
+
+@dataclass(eq=False)
+class NeedsApproval(RunTool):
+    """What a tool's `approve=` function says of a call. It is recorded, so a question that was put stays open."""
+
+    returns = bool  # type: ignore[assignment]
+
+    def key(self, keys: Keys) -> list[str]:
+        return ['["approve",', *super().key(keys), "]"]
+
+    async def make(self, means: Means) -> Any:
+        assert self.tool
+        given = {name: means.copy(value) for name, value in (self.arguments | self.inputs).items()}
+        return await self.tool.needs_approval(given | self._own_deps)
+
+    def report_end(self, emit: Emit, outcome: Any, reused: bool) -> None:
+        pass
 
 
 @dataclass(eq=False)
 class RunFunction(Call[Any]):
-    """A step's function, or an agent's check. Make the last field as `Function(name, fn)`."""
+    """A step's function, or an agent's check. Make the fourth field as `Function(name, fn)`."""
 
     path: Path
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     function: Function = None  # type: ignore[assignment]
+    deps: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    row: Row | None = None
     mutable_outcome = True
 
     def key(self, keys: Keys) -> list[str]:
-        return [f'["step",{keys.code(self.function.code)},{keys.arguments(self.args, self.kwargs)}]']
+        return [f'["step",{keys.code(self)},{keys.arguments(self)}]']
 
     async def make(self, means: Means) -> Any:
+        copies = {name: means.copy(value) for name, value in self.kwargs.items()}
+        args, kwargs = self.function.with_deps(map(means.copy, self.args), copies, self.deps)
+        try:
+            return await self._call(args, kwargs, means)
+        except Exception as error:
+            said = without(Secrets.among(self.deps, self.kwargs).in_errors, describe(error))
+            if said == describe(error):
+                raise
+        raise NodeError(said)  # Raised out here, it has no chain in which the secret would stay.
+
+    async def _call(self, args: list[Any], kwargs: dict[str, Any], means: Means) -> Any:
         fn = self.function.fn
         if inspect.iscoroutinefunction(fn):
-            return await bridge.call(fn, *self.args, **self.kwargs)
-        thread = bridge.start(lambda: fn(*self.args, **self.kwargs))
+            return await bridge.call(fn, *args, **kwargs)
+        thread = bridge.start(lambda: fn(*args, **kwargs))
         try:
             value = await bridge.result_of(thread)
         except asyncio.CancelledError:
@@ -207,25 +285,61 @@ class RunFunction(Call[Any]):
         return self.function.is_check
 
     def bound_to(self, plan: Plan | None) -> Self:
-        return replace(self, function=plan.node.function() if plan else None)  # type: ignore[arg-type]
+        if plan is None:
+            return replace(self, function=None, deps={}, row=None)  # type: ignore[arg-type]
+        return replace(self, function=plan.node.function(), deps=plan.deps)
 
 
 @dataclass(eq=False)
 class AskPerson(Call[str]):
-    """A question, whose outcome is the answer's text."""
+    """A question, whose outcome is the answer's text. With a `tool`, it is the approval of a node as a tool."""
 
     path: Path
     text: str
-    is_approval: bool = False  # type: ignore[misc]
+    is_approval: bool = False
+    row: Row | None = None
+    tool: str | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+    inputs: dict[str, Any] = field(default_factory=dict)  # Those of the run that the node will use.
+    returns = str
 
     def key(self, keys: Keys) -> list[str]:
-        return [encode(["ask", self.text])]
+        return [canonical(["ask", self.text, *keys.inputs(self)])]
 
-    def question(self) -> str:
-        return self.text
+    def question(self, question_id: str) -> Question:
+        if self.tool:
+            arguments = self.arguments | abridged(self.inputs)
+            return _approval(question_id, self.path, self.tool, arguments, self.row, in_doubt=False)
+        item = jsonable(self.row.item, []) if self.row else None
+        return Question(question_id, self.text, address(self.path)[-1], self.is_approval, item=item)
 
-    def after_answer(self, answer: Any) -> str:
-        return as_text(answer)
 
-    def load(self, text: str) -> str:
-        return adapter(str).validate_python(json.loads(text))
+@dataclass(eq=False)
+class Note(Call[Any]):
+    """Some JSON that the run itself keeps in the journal, such as that an approved call has started."""
+
+    path: Path
+
+    def load(self, text: str) -> Any:
+        return json.loads(text)
+
+
+def abridged(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Inputs as a question shows them. A long one, such as a whole table, is cut with a marker."""
+    shown = {}
+    for name, value in inputs.items():
+        text = as_text(value)
+        shown[name] = clip(text, LONGEST_SHOWN) if len(text) > LONGEST_SHOWN else jsonable(value, [])
+    return shown
+
+
+def _approval(
+    question_id: str, path: Path, tool: str, arguments: dict[str, Any], row: Row | None, in_doubt: bool
+) -> Question:
+    text = permission_for(tool, arguments)
+    if row:
+        text = f"For {clip(as_text(row.item), LONGEST_SHOWN)}: {text}"
+    if in_doubt:
+        text = f"This call was started before and its end is unknown, so it may have happened already. {text}"
+    item = jsonable(row.item, []) if row else None
+    return Question(question_id, text, address(path)[-1], True, tool, arguments, item, in_doubt)

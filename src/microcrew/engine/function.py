@@ -1,37 +1,25 @@
-"""A function that a node calls through the seam, and its value as JSON, for a store or another machine."""
+"""A function that a node calls, and its value as JSON, for a store or another machine."""
 
 from __future__ import annotations
 
-import json
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from microcrew.records.attachment import JSON_KEY, Attachment
-from microcrew.records.codec import adapter
 from microcrew.records.errors import NodeError
-
-_TYPE_KEY = "$dict"
-# Kinds of dict that equal a plain one, so that JSON would change them unnoticed.
-_DICTS: dict[str, Callable[[Any], Any]] = {
-    "Counter": Counter,
-    "OrderedDict": OrderedDict,
-    "defaultdict(int)": lambda items: defaultdict(int, items),
-    "defaultdict(float)": lambda items: defaultdict(float, items),
-    "defaultdict(list)": lambda items: defaultdict(list, items),
-    "defaultdict(dict)": lambda items: defaultdict(dict, items),
-}
+from microcrew.records.values import Codec, adapter, secrets_in
 
 
 @dataclass(eq=False)
 class Function:
-    """`returns` is the type by which its value is stored. With `Any`, the value must be plain JSON."""
+    """`returns` is the type by which its value is stored, if pydantic knows that type."""
 
     name: str
     fn: Callable[..., Any]
     returns: Any = Any
-    check: Callable[..., Any] | None = None  # the user's `check=`, if `fn` only wraps that
+    check: Callable[..., Any] | None = None  # The user's `check=`, if `fn` only wraps that.
+    signature: inspect.Signature | None = None  # A step's, whose parameters may name deps.
 
     @property
     def is_check(self) -> bool:
@@ -42,12 +30,28 @@ class Function:
         """The function whose code counts in the call's key."""
         return self.check or self.fn
 
+    def with_deps(
+        self, args: Iterable[Any], kwargs: dict[str, Any], deps: Mapping[str, Any]
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with each dependency that a parameter names in that parameter's place."""
+        args, kwargs = list(args), dict(kwargs)
+        parameters = self.signature.parameters.values() if self.signature and deps else ()
+        for position, parameter in enumerate(parameters):
+            if parameter.name not in deps or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                continue
+            if parameter.kind is parameter.KEYWORD_ONLY or position > len(args):
+                kwargs[parameter.name] = deps[parameter.name]
+            else:
+                args.insert(position, deps[parameter.name])
+        return args, kwargs
+
     def dump(self, value: Any) -> str:
         try:
-            if self.returns is Any:
-                text = json.dumps(_marked(value))
-            else:
-                text = adapter(self.returns).dump_json(value, warnings="error", round_trip=True).decode()
+            if secrets_in(value):
+                raise ValueError("a secret is never stored")
+            if not self._is_typed():
+                return Codec().dumps(value)
+            text = adapter(self.returns).dump_json(value, warnings="error", round_trip=True).decode()
             if self.load(text) != value:
                 raise ValueError("JSON would change it")
             return text
@@ -59,26 +63,17 @@ class Function:
             ) from error
 
     def load(self, text: str) -> Any:
+        if self._is_typed():
+            return adapter(self.returns).validate_json(text, by_name=True)
+        return Codec().loads(text)
+
+    def _is_typed(self) -> bool:
         if self.returns is Any:
-            return json.loads(text, object_hook=_unmarked)
-        return adapter(self.returns).validate_json(text, by_name=True)
+            return False
+        from pydantic import PydanticUserError
 
-
-def _marked(value: Any) -> Any:
-    if isinstance(value, Attachment):
-        return value.as_json()
-    if isinstance(value, list):
-        return [_marked(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    items = {key: _marked(item) for key, item in value.items()}
-    kind = type(value).__name__
-    if isinstance(value, defaultdict):
-        kind += f"({getattr(value.default_factory, '__name__', '')})"
-    return {_TYPE_KEY: kind, "items": items} if kind in _DICTS else items
-
-
-def _unmarked(value: dict[str, Any]) -> Any:
-    if JSON_KEY in value:
-        return Attachment.from_json(value)
-    return _DICTS[value[_TYPE_KEY]](value["items"]) if _TYPE_KEY in value else value
+        try:
+            adapter(self.returns)
+        except PydanticUserError:  # It is a frame, say.
+            return False
+        return True

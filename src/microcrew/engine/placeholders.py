@@ -10,9 +10,8 @@ from typing import Any
 
 from microcrew.graph.node import LATER
 from microcrew.records.attachment import Attachment
-from microcrew.records.codec import clip
 from microcrew.records.errors import GraphError
-from microcrew.records.showing import show
+from microcrew.records.values import clip, show
 
 _NAME = r"[^\W\d]\w*(?:\.\w+(?:[ -]\w+)*)*"  # a field may be a table's column, such as `item.First name`
 _PLACEHOLDER = re.compile(rf"\{{\{{({_NAME})\}}\}}|\{{({_NAME})\}}")
@@ -40,7 +39,7 @@ def validate(node: str, placeholders: list[str], inputs: Mapping[str, Any]) -> N
             )
         if value is not LATER:
             try:
-                show(_follow(placeholder, inputs), [])
+                show(follow(placeholder, inputs), [])
             except GraphError as error:
                 raise GraphError(f"{node!r} mentions {{{placeholder}}}. {error}") from None
 
@@ -53,13 +52,13 @@ def fill(text: str, inputs: Mapping[str, Any], attachments: list[Attachment]) ->
         if escaped and ("." not in escaped or input_of(escaped) in inputs):
             return f"{{{escaped}}}"
         if placeholder and input_of(placeholder) in inputs:
-            return show(_follow(placeholder, inputs), attachments)
+            return show(follow(placeholder, inputs), attachments)
         return found[0]
 
     return _PLACEHOLDER.sub(value, text) if inputs and "{" in text else text
 
 
-def _follow(placeholder: str, inputs: Mapping[str, Any]) -> Any:
+def follow(placeholder: str, inputs: Mapping[str, Any]) -> Any:
     reached, *steps = placeholder.split(".")
     value = inputs[reached]
     for step in steps:

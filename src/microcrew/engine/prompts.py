@@ -12,7 +12,7 @@ from typing import Any
 from microcrew.engine.scope import Scope, Section, Upstream
 from microcrew.records.attachment import Attachment
 from microcrew.records.messages import Message
-from microcrew.records.showing import show
+from microcrew.records.values import show
 
 EMPTY = "Your reply was empty."
 NO_TOOLS = "There are no tools to call now."

@@ -12,9 +12,9 @@ from microcrew.engine.scheduler import raise_if_stopped, side_by_side
 from microcrew.engine.scope import Scope
 from microcrew.engine.tool_use import use_tool
 from microcrew.records.calls import ToolResult
-from microcrew.records.codec import clip
 from microcrew.records.errors import NodeError
 from microcrew.records.messages import Message, Reply, Task, ToolCall
+from microcrew.records.values import clip
 from microcrew.tools.tool import Tool
 
 MAX_UNUSABLE = 3  # replies in a row that are asked for again

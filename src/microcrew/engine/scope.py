@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from microcrew.engine.calls import Call
+from microcrew.engine.calls import Call, Row
 from microcrew.engine.slots import Slot, Slots
 from microcrew.graph.node import Node
 from microcrew.graph.plan import Plan
@@ -66,6 +66,9 @@ class World(Protocol):
     async def spread(self, scope: Scope, batch: Any) -> list[Any]:
         """Run a map's members for each item of a `Batch`: `nodes.map.run_items`, here or elsewhere."""
 
+    async def rows(self, scope: Scope, items: Sequence[Any], over: object) -> list[str]:
+        """The content by which each item of a map is known, so that a resumed run finds its calls."""
+
     def retract(self, path: Path) -> None:
         """Forget a node's last call, or last attempts at an answer, so that a resumed run does not fail alike."""
 
@@ -88,6 +91,8 @@ class Environment:
     earlier: tuple[Section, ...] = ()  # shown to every agent: the earlier rounds of the loops around it
     previous: Any = None  # the output of the innermost loop's last round
     mapped: bool = False
+    row: Row | None = field(default=None, kw_only=True)  # That of the innermost map.
+    approved: bool = field(default=False, kw_only=True)  # Whether all this is one tool call that a person allowed.
     depth: int = 0  # how many agents called each other to get here
     received: dict[Node, tuple[Section, ...]] = field(default_factory=dict)  # by each agent, to leave as hand-overs
 

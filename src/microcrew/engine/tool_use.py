@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import json
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from microcrew.engine.calls import AskPerson, RunTool
+from microcrew.engine.calls import AskPerson, NeedsApproval, RunTool
+from microcrew.engine.placeholders import input_of
 from microcrew.engine.scheduler import run_node
 from microcrew.engine.scope import Output, Scope, Stopped
 from microcrew.graph.node import Node, NodeTool
-from microcrew.graph.plan import make_plan
-from microcrew.records.calls import ToolResult, approves, permission_for, refusal
+from microcrew.records.attachment import Attachment
+from microcrew.records.calls import ToolResult, after_edit, approves, changes_in, permission_for, refusal, unusable_edit
 from microcrew.records.errors import ToolError
 from microcrew.records.events import ToolFinished, ToolStarted
 from microcrew.records.messages import ToolCall
-from microcrew.records.showing import show
+from microcrew.records.values import is_secret, show
 from microcrew.tools.tool import Tool
 
 MAX_DEPTH = 5  # of agents calling agents
@@ -49,39 +52,69 @@ async def use_tool(scope: Scope, tools: dict[str, Tool], call: ToolCall, number:
 
 
 async def _at_the_seam(scope: Scope, tool: Tool, arguments: dict[str, Any], call_id: str) -> ToolResult:
-    given = scope.environment.inputs
-    inputs = {name: given[name] for name in tool.run_inputs if name in given}
+    environment, deps = scope.environment, scope.plan.deps
+    wanted = [name for name in tool.run_inputs if name in environment.inputs and name not in deps]
+    inputs = {name: environment.inputs[name] for name in wanted}
+    call = RunTool(scope.path, tool.name, arguments, call_id, False, inputs, tool, deps, environment.row)
+    call.was_approved = environment.approved
     if tool.approve:
-        tool.check(arguments | inputs)  # nobody is asked about a call that could not run
-    return await scope.perform(RunTool(scope.path, tool.name, arguments, call_id, tool.approve, inputs, tool))
+        tool.check(call.given)  # Nobody is asked about a call that could not run.
+        call.approve = await _needs_approval(scope, call)
+    return await scope.perform(call)
+
+
+async def _needs_approval(scope: Scope, call: RunTool) -> bool:
+    assert call.tool
+    if callable(call.tool.approve):
+        return bool(await scope.perform(NeedsApproval(**vars(call))))
+    return bool(call.tool.approve)
 
 
 async def _within_engine(
     scope: Scope, tool: EngineTool | NodeTool, arguments: dict[str, Any], number: int
 ) -> ToolResult:
-    if tool.approve:
-        answer = await scope.perform(AskPerson(scope.path, permission_for(tool.name, arguments), is_approval=True))
-        if not approves(answer):
+    changes = None
+    approved = await _needs_approval(scope, RunTool(scope.path, tool.name, arguments, tool=tool))
+    if approved:
+        answer = await scope.perform(_approval_of(scope, tool, arguments))
+        with suppress(ValueError):
+            changes = changes_in(json.loads(answer))
+        if changes is None and not approves(answer):
             return refusal(answer)
+    if changes is not None:
+        if unknown := changes.keys() - tool.parameters["properties"].keys():
+            return unusable_edit(ToolError(f"{', '.join(sorted(unknown))} can't be changed."))
+        arguments = tool.check(arguments | changes)
     if isinstance(tool, NodeTool):
-        value = await delegate(scope, tool.node, arguments["message"])
+        value = await delegate(scope, tool.node, arguments["message"], approved)
     else:
         value = await tool.run_within(scope, number, arguments)
-    attachments: list[Any] = []
-    text = show(value, attachments)
-    return ToolResult(text, attachments=tuple(attachments))
+    attachments: list[Attachment] = []
+    result = ToolResult(show(value, attachments), attachments=tuple(attachments))
+    return result if changes is None else after_edit(result, arguments)
 
 
-async def delegate(scope: Scope, node: Node, message: str) -> Any:
+def _approval_of(scope: Scope, tool: Tool, arguments: dict[str, Any]) -> AskPerson:
+    """A yes for a node as a tool covers the inputs that this node will use, and no others."""
+    plans = scope.plan.of(tool.node).with_tools() if isinstance(tool, NodeTool) else []
+    used = {input_of(name) for plan in plans for name in (*plan.node.parameters(), *plan.node.placeholders())}
+    used -= {"message", *scope.plan.deps}
+    inputs = {name: value for name, value in scope.environment.inputs.items() if name in used and not is_secret(value)}
+    text = permission_for(tool.name, arguments)
+    return AskPerson(scope.path, text, True, scope.environment.row, tool.name, arguments, inputs)
+
+
+async def delegate(scope: Scope, node: Node, message: str, approved: bool = False) -> Any:
     """Run a node for the scope's own, with `message` as that input. Its failure is a `ToolError`."""
     outer = scope.environment
     if outer.depth >= MAX_DEPTH:
         raise ToolError(f"Agents may call each other at most {MAX_DEPTH} deep. Answer with what you have.")
     inputs = {**outer.inputs, "message": message}
     environment = replace(outer, inputs=inputs, turns=(), earlier=(), mapped=False, depth=outer.depth + 1, received={})
+    environment.approved = outer.approved or approved
     # Numbered among the calls to this node alone, so that adding other calls does not move its journal.
     scope.delegated.append(node.name)
-    inner = scope.numbered(scope.delegated.count(node.name), environment).enter(make_plan(node, scope.plan.llm))
+    inner = scope.numbered(scope.delegated.count(node.name), environment).enter(scope.plan.of(node))
     try:
         async with scope.slot.lent(), inner.slot:
             return (await run_node(inner, [Output(message)])).value

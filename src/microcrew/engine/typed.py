@@ -11,8 +11,8 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from microcrew.engine.scope import Scope
-from microcrew.records.codec import problems
 from microcrew.records.errors import GraphError
+from microcrew.records.values import problems
 from microcrew.tools.schema import async_validator, json_schema, validators_in
 
 

@@ -67,6 +67,6 @@ class Judge(Agent[Verdict]):
         shown: list[Section] = [(f"case: {name}", value) for name, value in case.items() if name != "message"]
         return await super().execute(scope, [Output(answer, (*shown, ("answer", answer)))])
 
-    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int) -> None:
+    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int, deps: Mapping[str, Any]) -> None:
         for case in self.cases:
             placeholders.validate(self.name, self.placeholders(), case)

@@ -18,10 +18,11 @@ from microcrew.evals.cases import Case, Sample, ScoresByCase
 from microcrew.evals.evaluation import Evaluation
 from microcrew.evals.rubrics import Rubric
 from microcrew.evals.scores import EXPECTED, Score, as_number, by_name, equals_expected
-from microcrew.nodes.map import keys_of
+from microcrew.nodes.map import numbered
 from microcrew.records.calls import Budget, Question
 from microcrew.records.errors import ConfigError, NodeError, RunError, StoreError, describe
 from microcrew.result import Result
+from microcrew.stores.migrations import content_in_format_2
 from microcrew.tables.files import read_file
 from microcrew.views.terminal import Terminal
 
@@ -142,7 +143,7 @@ class Job:
         rows = iter(split_rows(whole))
         inputs = [_inputs_of(case) for case in self.cases]
         scored = []
-        for case, own, key in zip(self.cases, inputs, keys_of(inputs), strict=True):
+        for case, own, key in zip(self.cases, inputs, numbered(map(content_in_format_2, inputs)), strict=True):
             samples = [await self._sample(next(rows), case) for _ in range(self.repeats)]
             scored.append(Case(own, case.get(EXPECTED), samples, key))
         evaluation = Evaluation(self.run.crew_name, scored, whole, self.earlier)

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import PydanticUserError
 
-from microcrew.records.codec import adapter, as_text, clip, jsonable
 from microcrew.records.errors import ConfigError
+from microcrew.records.values import adapter, as_text, clip, jsonable
 from microcrew.result import Result
 
 EXPECTED = "expected"

@@ -21,6 +21,7 @@ class Node(Wireable):
     kind: ClassVar[str] = "node"
     uses_model: ClassVar[bool] = False  # if so, its model's key and price are checked before the run starts
     llm: Any = None  # inherited by the nodes inside this one, and by those that it uses as tools
+    deps: Mapping[str, Any] | None = None  # Likewise.
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -78,8 +79,12 @@ class Node(Wireable):
         """
         raise NotImplementedError
 
-    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int) -> None:
-        """Raise a `GraphError` if the node can't run with these inputs and this many upstream outputs."""
+    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int, deps: Mapping[str, Any]) -> None:
+        """Raise a `GraphError` if the node can't run with these inputs and deps, and this many upstream outputs."""
+
+    def parameters(self) -> list[str]:
+        """The names of the inputs or deps that its code takes."""
+        return [name for tool in self.toolset().values() for name in tool.run_inputs]
 
     def placeholders(self) -> list[str]:
         """The `{names}` in its texts."""
@@ -149,7 +154,7 @@ class Group(Node):
             raise GraphError(f"{agent.name!r} belongs to {agent._made_in!r}. Make it outside any `with` to share it.")
         join(agent, self)
 
-    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int) -> None:
+    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int, deps: Mapping[str, Any]) -> None:
         if not self._members:
             raise GraphError(f"The {self.kind} {self.name!r} is empty. Make its nodes inside its `with` block.")
 

@@ -10,7 +10,7 @@ from typing import Any
 from microcrew.graph.edges import When
 from microcrew.graph.node import LATER, Group, Node, NodeTool
 from microcrew.records.calls import Path, address
-from microcrew.records.errors import GraphError
+from microcrew.records.errors import ConfigError, GraphError
 from microcrew.records.sketch import Sketch
 
 
@@ -21,11 +21,16 @@ class Plan:
     node: Node
     name: str
     llm: Any  # its own, or the nearest one around it
+    deps: Mapping[str, Any] = field(repr=False)
     members: dict[str, Plan] = field(default_factory=dict)  # each after its dependencies
     after: list[tuple[Plan, tuple[When, ...]]] = field(default_factory=list)
     targets: list[Plan] = field(default_factory=list)
     ahead: int = 0  # the longest path that follows it in its group
     length: int = 1  # the longest path through it
+
+    def of(self, node: Node) -> Plan:
+        """The plan of a node that this one runs without being wired to it, such as a tool."""
+        return make_plan(node, self.llm if node.llm is None else node.llm, self.deps)
 
     def walk(self) -> Iterator[Plan]:
         yield self
@@ -40,7 +45,7 @@ class Plan:
             for helper in _helpers(plan.node):
                 if helper not in seen:
                     seen.add(helper)
-                    plans += make_plan(helper, plan.llm).walk()
+                    plans += plan.of(helper).walk()
         return plans
 
     def find(self, path: Path) -> Plan:
@@ -51,7 +56,7 @@ class Plan:
                 plan = plan.members[name]
             else:
                 helpers = {helper.name: helper for helper in _helpers(plan.node)}
-                plan = make_plan(helpers[name], plan.llm)
+                plan = plan.of(helpers[name])
         return plan
 
     def sketch(self) -> Sketch:
@@ -64,14 +69,24 @@ def _label(whens: tuple[When, ...]) -> str | None:
     return " or ".join(when.label for when in whens) if whens else None
 
 
-def make_plan(root: Node, llm: Any = None) -> Plan:
-    """The plan of a node and all inside it, or a `GraphError` if the wiring is wrong."""
-    return _plan(root, llm, _serving_as_tools(root), (), {})
+def make_plan(root: Node, llm: Any = None, deps: Mapping[str, Any] | None = None) -> Plan:
+    """The plan of a node and all inside it, or a `GraphError` if the wiring is wrong.
+
+    `llm` takes the place of the node's own, and `deps` add to its own.
+    """
+    return _plan(root, root.llm if llm is None else llm, _checked(deps), _serving_as_tools(root), (), {})
 
 
-def plan_alone(node: Node, llm: Any = None) -> Plan:
+def plan_alone(node: Node, llm: Any = None, deps: Mapping[str, Any] | None = None) -> Plan:
     """The plan of a run that holds one node, whatever that is wired to."""
-    return Plan(node, node.name, llm, {node.name: make_plan(node, llm)})
+    plan = make_plan(node, llm, deps)
+    return Plan(node, node.name, plan.llm, plan.deps, {node.name: plan})
+
+
+def _checked(deps: Any) -> Mapping[str, Any]:
+    if not isinstance(deps, Mapping | None):
+        raise ConfigError(f'deps= takes a dict, such as {{"db": connection}}, not a {type(deps).__name__}.')
+    return deps or {}
 
 
 def check_inputs(root: Plan, inputs: Mapping[str, Any]) -> list[Plan]:
@@ -82,14 +97,14 @@ def check_inputs(root: Plan, inputs: Mapping[str, Any]) -> list[Plan]:
     while todo:
         plan, given, incoming = todo.pop()
         checked.append(plan)
-        plan.node.validate_inputs(given, incoming)
+        plan.node.validate_inputs(given, incoming, plan.deps)
         if isinstance(plan.node, Group):
             inside, first = plan.node.inputs_inside(given, incoming)
             todo += [(member, inside, len(member.after) or first) for member in reversed(plan.members.values())]
         for helper in _helpers(plan.node):
             if helper not in helpers:
                 helpers.add(helper)
-                todo.append((make_plan(helper, plan.llm), {**given, "message": LATER}, 1))
+                todo.append((plan.of(helper), {**given, "message": LATER}, 1))
     return checked
 
 
@@ -113,8 +128,15 @@ def _serving_as_tools(root: Node) -> set[Node]:
     return tools
 
 
-def _plan(node: Node, llm: Any, tools: Collection[Node], around: tuple[Group, ...], names: dict[str, Node]) -> Plan:
-    plan = Plan(node, node.name, llm if node.llm is None else node.llm)
+def _plan(
+    node: Node,
+    llm: Any,
+    deps: Mapping[str, Any],
+    tools: Collection[Node],
+    around: tuple[Group, ...],
+    names: dict[str, Node],
+) -> Plan:
+    plan = Plan(node, node.name, llm, deps if node.deps is None else {**_checked(node.deps), **deps})
     if not (isinstance(plan.name, str) and plan.name):
         raise GraphError(f"A node's name must be some text, not {plan.name!r}.")
     if around:
@@ -124,7 +146,10 @@ def _plan(node: Node, llm: Any, tools: Collection[Node], around: tuple[Group, ..
     if node in around:
         raise GraphError(f"The {node.kind} {plan.name!r} is inside itself. To repeat work, use a Loop.")
     names = {} if node.kind == "crew" else names
-    plans = {member: _plan(member, plan.llm, tools, (*around, node), names) for member in _in_order(node, tools)}
+    plans = {
+        member: _plan(member, llm if member.llm is None else member.llm, plan.deps, tools, (*around, node), names)
+        for member in _in_order(node, tools)
+    }
     for member, own in plans.items():
         own.after = [(plans[source], whens) for source, whens in node._members[member].sources.items()]
         own.targets = [plans[target] for target in node._members[member].targets]

@@ -11,7 +11,7 @@ from microcrew.interop import finishing
 from microcrew.interop.project import Project, Settings
 from microcrew.interop.tasks import Task
 from microcrew.models.llm import LLMLike
-from microcrew.records.codec import as_text
+from microcrew.records.values import as_text
 
 HUMAN_ROUNDS = 100  # CrewAI has no limit, and a loop needs one
 

@@ -14,8 +14,8 @@ from pydantic import AfterValidator, BaseModel, TypeAdapter
 
 from microcrew.interop.tasks import Task
 from microcrew.records.calls import approves
-from microcrew.records.codec import as_text
 from microcrew.records.errors import NodeError
+from microcrew.records.values import as_text
 
 JUDGE = "Does the last answer above keep to the rules? If it does not, say what is wrong as feedback."
 AGAIN = "The answer was not accepted. Do the task again, and mind this:"

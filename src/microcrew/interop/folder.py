@@ -15,6 +15,7 @@ from microcrew.spec.document import Document
 PLACES = ("", "config/", "*/config/", "src/*/config/", "src/*/crews/*/config/")
 PLAIN = {"config", "agent", "agents", "tasks", "verbose", "name"}  # arguments that add nothing to the files
 NOT_RUN = "A folder's Python is not run. To keep what it does, give the crewai.Crew in place of the folder."
+REVIEWS = {"human_input", "guardrail", "guardrails", "condition"}  # Without these, work would pass unchecked.
 HOOKS = {"before_kickoff", "after_kickoff"}
 
 
@@ -62,13 +63,18 @@ def _look_at(file: Path, project: Project, supplied: Collection[str]) -> None:
     order = []
     for call in sorted(calls, key=lambda call: call.lineno):
         given = {keyword.arg: ast.unparse(keyword.value) for keyword in call.keywords if keyword.arg}
-        unread |= {key for key, code in given.items() if code not in ("False", "Process.sequential")}
         if task := _key_in(call, project.tasks):
             order.append(task)
+            if given.get("human_input") == "True":
+                project.tasks[task]["human_input"] = True
+                del given["human_input"]
             method = given.get("agent", "").removeprefix("self.").removesuffix("()")
             if (agent := agents.get(method) or method) in project.agents:
                 project.likely_agents[task] = agent
-    if unread := unread - PLAIN - set(supplied):
+        unread |= {key for key, code in given.items() if code not in ("False", "Process.sequential")}
+    if skipped := unread & REVIEWS:
+        project.changes.append(f"{file.name} sets {', '.join(sorted(skipped))}, which would be skipped. {NOT_RUN}")
+    if unread := unread - PLAIN - REVIEWS - set(supplied):
         project.notes.append(f"{file.name} also sets {', '.join(sorted(unread))}. {NOT_RUN}")
     if order and order != list(project.tasks):
         project.notes.append(f"{file.name} makes the tasks {', '.join(order)}; tasks.yaml has another list. {NOT_RUN}")

@@ -13,15 +13,14 @@ from microcrew.engine.function import Function
 from microcrew.engine.scheduler import run_node
 from microcrew.engine.scope import Environment, Output, Scope, Section, Stopped, Upstream
 from microcrew.graph.node import Node
-from microcrew.graph.plan import make_plan
 from microcrew.meta import lessons, prompts
 from microcrew.meta.maker import ACTIONS, Changes, Workshop, actions, present
 from microcrew.meta.planning import Part, Verdict, as_spec, draft, plan_type
 from microcrew.meta.source import read_source
 from microcrew.meta.toolbox import Toolbox
-from microcrew.records.codec import as_text, clip
 from microcrew.records.errors import ConfigError, NodeError
 from microcrew.records.events import Planned
+from microcrew.records.values import as_text, clip
 from microcrew.spec import CrewSpec, build_crew
 from microcrew.toolkits import ask_user
 from microcrew.tools.tool import Tool
@@ -150,7 +149,7 @@ class Conductor(Node):
         return reports, whole
 
     async def _run(self, scope: Scope, crew: Crew, shown: list[Section]) -> Any:
-        plan = make_plan(crew, scope.plan.llm)
+        plan = scope.plan.of(crew)
         scope.emit(Planned, replace(plan.sketch(), after=self.previous))
         self.previous = ((plan.name, None),)
         return (await run_node(scope.enter(plan), [Output(None, tuple(shown))])).value

@@ -7,8 +7,8 @@ texts are hashed into call keys. The rest, and all thoughts, are for the embedde
 from __future__ import annotations
 
 from microcrew.meta.prompts import MAKE_TOOL, PLAN, VERDICT
-from microcrew.records.codec import as_text
 from microcrew.records.messages import Message
+from microcrew.records.values import as_text
 
 Exchange = tuple[Message, Message]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from microcrew.records.codec import clip
+from microcrew.records.values import clip
 from microcrew.tools.tool import Tool
 
 PLANNER = (

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from microcrew.meta.source import Source
 from microcrew.records.calls import ToolResult
-from microcrew.records.codec import clip
 from microcrew.records.errors import ToolError, require
+from microcrew.records.values import clip
 
 MAX_OUTPUT = 100_000  # characters of a result, of what is printed, and of the arguments of a call to another tool
 MODULES = {"__future__", "base64", "collections", "copy", "csv", "dataclasses", "datetime", "decimal", "functools"}

@@ -13,15 +13,18 @@ from typing import Any
 from microcrew.models.account import Account
 from microcrew.models.advice import advice
 from microcrew.models.attachments import attached
+from microcrew.models.caps import ROOMY
 from microcrew.models.exchange import Notify as Notify
 from microcrew.models.failures import Failure
 from microcrew.models.llm import LLM, LLMLike, StandIn, choose, listed, named_model
 from microcrew.models.route import Route
+from microcrew.models.trimming import size
 from microcrew.models.turn import Turn
 from microcrew.records.calls import Path
 from microcrew.records.errors import ConfigError, ModelError, ModelTimeout, ModelUnavailable
 from microcrew.records.events import FellBack, Notice, Retrying
 from microcrew.records.messages import ModelRequest, Reply
+from microcrew.records.usage import Usage
 
 BACKOFF = 0.25  # seconds before the first retry. It doubles each time, so six retries take about 15 s
 RETRIES = {"transient": 6, "limited": 10}
@@ -57,6 +60,15 @@ class Models:
                 raise ConfigError("\n".join(route.problem for route in self.chain(llm)))
             for route in usable if priced else ():
                 route.prices.check()
+
+    def most_cost(self, llm: LLMLike, request: ModelRequest, priced: bool) -> tuple[int, float]:
+        """The most tokens and dollars that a request is likely to cost, on any model in the chain."""
+        read = math.ceil(size(request.messages, request.tools) / 2000) * 1000  # A token is rarely under two bytes.
+        routes = [route for route in self.chain(llm) if not route.problem]
+        written = max(route.llm.max_tokens or ROOMY for route in routes)
+        usages = [Usage(read, written, 1), Usage(read + written, 0, 1)] if priced else []
+        costs = [route.prices.charged(usage).cost or 0.0 for route in routes for usage in usages]
+        return read + written, max(costs, default=0.0)
 
     async def complete(self, llm: LLMLike, request: ModelRequest, notify: Notify) -> Reply:
         """The reply of the first model in the chain that gives one."""

@@ -14,8 +14,7 @@ from microcrew.models.address import Address
 from microcrew.models.llm import LLM, FromEnvironment, fits_a_header
 from microcrew.models.providers import Provider
 from microcrew.records.errors import ConfigError, ModelError, describe
-
-SHORTEST_SECRET = 6  # characters; a shorter one would blank out ordinary words
+from microcrew.records.values import without
 
 
 def first_set(variables: Iterable[str]) -> str:
@@ -84,9 +83,7 @@ class Credentials:
 
     def scrub(self, text: str) -> str:
         """A text without these credentials, or those of any address in it."""
-        for secret in sorted((self.key, *self._recent_keys, *self._secrets), key=len, reverse=True):
-            if len(secret) >= SHORTEST_SECRET:
-                text = text.replace(secret, "***")
+        text = without((self.key, *self._recent_keys, *self._secrets), text)
         return re.sub(r"://[^/\s@]{1,500}@", "://", text)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from microcrew.models.markup import BEGINNING
 from microcrew.models.reading import thinking_tags
-from microcrew.records.codec import valid_unicode
+from microcrew.records.values import valid_unicode
 
 _NOT_FOR_SHOW = re.compile(rf"\s*(?:{BEGINNING}|<tool_response>|</think>|<\|(?:end|return|call|start)\|>)")
 # What may yet become a tag, or a character.

@@ -153,7 +153,7 @@ class Exchange:
 
         def checked(body: Any) -> Any:
             if response.status != 200 or is_error(body):
-                raise classify(response.status, response.headers, body, scrub, bool(self.attachments))
+                raise classify(response.status, response.headers, body, scrub, self.request)
             return body
 
         try:

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from microcrew.models.pacing import seconds
-from microcrew.records.codec import clip, valid_unicode
+from microcrew.records.messages import ModelRequest
+from microcrew.records.values import clip, valid_unicode
 
 MAX_WAIT = 300.0  # seconds; a model that asks for a longer wait counts as used up
 
@@ -90,7 +91,7 @@ def is_error(body: Any) -> bool:
 
 
 def classify(
-    status: int, headers: Mapping[str, str], body: Any, scrub: Callable[[str], str], has_attachments: bool
+    status: int, headers: Mapping[str, str], body: Any, scrub: Callable[[str], str], request: ModelRequest
 ) -> Failure:
     """The failure that an error body stands for, be it wrapped or bare, in a list, a string or HTML."""
     error = _unwrapped(body)
@@ -102,7 +103,8 @@ def classify(
     said = f"{status} {labels[:2000]} {words[:2000]}".lower()
     written = scrub(valid_unicode(str(error.get("failed_generation") or "")))
     delay = _delay(headers, said)
-    kind = _kind(said, delay, written, has_attachments)
+    theirs = f"{status} {labels[:2000]} {_without_our_names(words[:2000], request)}".lower()
+    kind = _kind(theirs, delay, written, any(message.attachments for message in request.messages))
     if kind == "spent" and "perday" in said:  # Gemini's delay is that of a minute's limit, whichever was reached
         delay, words = None, f"The daily limit resets at midnight, Pacific time. {words}"
     if 300 <= status < 400:
@@ -110,6 +112,19 @@ def classify(
         words = scrub(f"It redirects to {headers.get('location')}, and redirects are not followed.")
     words = clip(words, 500)
     return Failure(kind, f"answered {status}: {words}".removesuffix(": "), delay, words, said, written)
+
+
+def _without_our_names(words: str, request: ModelRequest) -> str:
+    """A refusal may quote the name of a tool or a field, such as `get_credit_balance`, which is no sign."""
+    schemas = json.dumps([request.schema, *(tool.parameters for tool in request.tools)])
+    tools = {tool.name for tool in request.tools} | {message.name for message in request.messages}
+    ours = tools | set(re.findall(r'"([\w-]+)"', schemas))
+
+    def blanked(found: re.Match[str]) -> str:
+        is_quoted = words[found.start() - 1 : found.start()] in ("'", '"', "`", ".", "/")
+        return "" if found[0] in ours and (is_quoted or "_" in found[0]) else found[0]
+
+    return re.sub(r"[\w-]+", blanked, words)
 
 
 def _kind(said: str, delay: float | None, written: str, has_attachments: bool) -> Kind:

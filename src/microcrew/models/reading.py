@@ -6,8 +6,8 @@ import json
 import re
 from typing import Any
 
-from microcrew.records.codec import clip, valid_unicode
 from microcrew.records.messages import ToolCall
+from microcrew.records.values import clip, valid_unicode
 
 DECODER = json.JSONDecoder(strict=False)  # models put raw line breaks inside strings
 # How models open and close the reasoning that they leave in their text.

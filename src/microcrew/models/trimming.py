@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from microcrew.models.attachments import PICTURE_TOKENS, pictures_in
 from microcrew.records.calls import Path
-from microcrew.records.codec import clip
 from microcrew.records.messages import Message, ModelRequest, ToolSpec
+from microcrew.records.values import clip
 
 SHORTEST = 200  # characters that are left of a result
 BYTES_A_TOKEN = 4

@@ -11,8 +11,8 @@ from typing import Any
 
 from microcrew.models.markup import BEGINNING, as_plain_calls
 from microcrew.models.reading import DECODER, split_channels, split_reasoning, tool_call
-from microcrew.records.codec import clip
 from microcrew.records.messages import Message, ModelRequest, ToolCall
+from microcrew.records.values import clip
 
 _MARKUP = re.compile(BEGINNING)
 _OPENING = re.compile(r"\s*(?:```(?:json|xml|tool_call)?\s*)?(<tool_call>|<function=([\w.-]+)[>=(]*)?\s*")

@@ -42,7 +42,8 @@ class Human(Node):
         hint = self._hint()
         for _ in range(MAX_TRIES):
             async with scope.slot.lent():
-                answer = await scope.perform(AskPerson(scope.path, prompts.paragraphs(*shown, question, hint)))
+                text = prompts.paragraphs(*shown, question, hint)
+                answer = await scope.perform(AskPerson(scope.path, text, row=scope.environment.row))
             if not self._typed:
                 return answer
             try:
@@ -59,7 +60,7 @@ class Human(Node):
             return self._typed.form
         return _HINTS.get(str(self._typed.schema.get("type")), self._typed.form)
 
-    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int) -> None:
+    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int, deps: Mapping[str, Any]) -> None:
         if not isinstance(self.question, str):
             raise GraphError(f"{self.name!r} has question={self.question!r}. Give it text.")
         placeholders.validate(self.name, self.placeholders(), inputs)

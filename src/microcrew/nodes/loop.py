@@ -39,8 +39,8 @@ class Loop(Group):
                 break
         return Output(final, history)
 
-    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int) -> None:
-        super().validate_inputs(inputs, incoming)
+    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int, deps: Mapping[str, Any]) -> None:
+        super().validate_inputs(inputs, incoming, deps)
         if not (isinstance(self.max_rounds, int) and self.max_rounds >= 1):
             raise GraphError(f"{self.name!r} has max_rounds={self.max_rounds!r}. Give a whole number from 1 up.")
         if self.until is not None and not callable(self.until):

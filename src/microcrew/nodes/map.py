@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from microcrew.engine.calls import Row
 from microcrew.engine.prompts import ItemOutputs
 from microcrew.engine.scheduler import raise_if_stopped, run_members
 from microcrew.engine.scope import Output, Scope, Section, Stopped, Upstream
@@ -15,7 +16,6 @@ from microcrew.engine.slots import Slot
 from microcrew.graph.edges import refuse_async
 from microcrew.graph.node import LATER, Group
 from microcrew.records.calls import address
-from microcrew.records.digests import digest_of_content
 from microcrew.records.errors import ConfigError, GraphError, ModelUnavailable, NodeError
 from microcrew.records.events import ItemFinished, MapStarted
 
@@ -38,7 +38,9 @@ class Map(Group):
     async def execute(self, scope: Scope, upstream: Upstream) -> Output:
         items = self._items(scope, [output.value for output in upstream if output])
         scope.emit(MapStarted, len(items))
-        batch = Batch(items, keys_of(items), may_fail=self._may_fail(len(items)))
+        batch = Batch(
+            items, numbered(await scope.world.rows(scope, items, self.over)), may_fail=self._may_fail(len(items))
+        )
         ends = await scope.world.spread(scope, batch)
         outputs = [None if isinstance(end, Stopped) else end for end in ends]
 
@@ -71,8 +73,8 @@ class Map(Group):
             return None
         return int(round(self.tolerate * count, 6)) if isinstance(self.tolerate, float) else self.tolerate
 
-    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int) -> None:
-        super().validate_inputs(inputs, incoming)
+    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int, deps: Mapping[str, Any]) -> None:
+        super().validate_inputs(inputs, incoming, deps)
         is_count = type(self.tolerate) is int and self.tolerate >= 0
         is_share = isinstance(self.tolerate, float) and 0 <= self.tolerate <= 1
         if not (is_count or is_share):
@@ -118,14 +120,13 @@ class Batch:
         return self.may_fail is not None and failed > self.may_fail
 
 
-def keys_of(items: Sequence[Any]) -> list[str]:
-    """Each item's content, and how many equal ones came before it."""
+def numbered(contents: Iterable[str]) -> list[str]:
+    """Each item's key: its content, and how many equal ones came before it."""
     seen: Counter[str] = Counter()
     keys = []
-    for item in items:
-        content = digest_of_content(item)[:20]
+    for content in contents:
         seen[content] += 1
-        keys.append(f"{content}-{seen[content]}")
+        keys.append(f"{content[:20]}-{seen[content]}")
     return keys
 
 
@@ -169,7 +170,8 @@ async def run_item(scope: Scope, batch: Batch, index: int) -> Any:
     earlier = outer.earlier
     if earlier and scope.world.key_format > 1:  # a run that began in format 1 goes on with the prompts it paid for
         earlier = _own_history(earlier, address(scope.path), key)
-    environment = replace(outer, inputs={**outer.inputs, "item": item}, earlier=earlier, mapped=True)
+    row = Row(item, key.partition("-")[0])
+    environment = replace(outer, inputs={**outer.inputs, "item": item}, earlier=earlier, mapped=True, row=row)
     inner = scope.numbered(batch.first + index, environment, key)
     try:
         outputs = await run_members(inner, [Output(item)])

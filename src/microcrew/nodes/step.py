@@ -16,7 +16,7 @@ from microcrew.records.errors import GraphError
 
 
 class Step(Node):
-    """Takes its dependencies' outputs by position, and run inputs as keyword-only arguments.
+    """Takes its dependencies' outputs by position, run inputs as keyword-only arguments, and deps by name.
 
     In a loop it may also take `previous`, the last round's final output. A step with no positional parameter
     just waits for its dependencies.
@@ -31,7 +31,7 @@ class Step(Node):
         functools.update_wrapper(self, self.fn, updated=())
         self._signature = inspect.signature(self.fn)
         kinds = {name: parameter.kind for name, parameter in self._signature.parameters.items()}
-        self._positional = any(kind < inspect.Parameter.KEYWORD_ONLY for kind in kinds.values())
+        self._positional = [name for name, kind in kinds.items() if kind < inspect.Parameter.KEYWORD_ONLY]
         self._keywords = [name for name, kind in kinds.items() if kind is inspect.Parameter.KEYWORD_ONLY]
         self._takes_all = inspect.Parameter.VAR_KEYWORD in kinds.values()
         self._returns = self._signature.return_annotation
@@ -48,31 +48,38 @@ class Step(Node):
         return self.fn(*args, **kwargs)
 
     async def execute(self, scope: Scope, upstream: Upstream) -> Any:
-        inputs = scope.environment.inputs
-        args = tuple(output.value if output else None for output in upstream) if self._positional else ()
-        kwargs = {name: inputs[name] for name in self._wanted(inputs)}
-        if "previous" in self._keywords:
-            kwargs.setdefault("previous", scope.environment.previous)
-        return await scope.perform(RunFunction(scope.path, args, kwargs, self.function()))
+        environment, deps = scope.environment, scope.plan.deps
+        outputs = [output.value if output else None for output in upstream]
+        args, kwargs = self._arguments(outputs, environment.inputs, environment.previous, deps)
+        return await scope.perform(RunFunction(scope.path, args, kwargs, self.function(), deps, environment.row))
 
-    def _wanted(self, inputs: Mapping[str, Any]) -> list[str]:
-        return [name for name in inputs if self._takes_all or name in self._keywords]
-
-    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int) -> None:
-        args = [None] * incoming if self._positional else []
-        kwargs = dict.fromkeys(self._wanted(inputs))
+    def _arguments(
+        self, outputs: list[Any], inputs: Mapping[str, Any], previous: Any, deps: Mapping[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """What it is called with, apart from its deps."""
+        takes_outputs = any(name not in deps for name in self._positional)
+        wanted = [name for name in inputs if name not in deps and (self._takes_all or name in self._keywords)]
+        kwargs = {name: inputs[name] for name in wanted}
         if "previous" in self._keywords:
-            kwargs["previous"] = None
+            kwargs.setdefault("previous", previous)
+        return tuple(outputs) if takes_outputs else (), kwargs
+
+    def parameters(self) -> list[str]:
+        return self._positional + self._keywords
+
+    def validate_inputs(self, inputs: Mapping[str, Any], incoming: int, deps: Mapping[str, Any]) -> None:
+        args, kwargs = self.function().with_deps(*self._arguments([None] * incoming, inputs, None, deps), deps)
         try:
             self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise GraphError(
                 f"The step {self.name!r} can't be called: {error}. It gets {incoming} upstream output(s) by position, "
-                f"and the run's inputs ({', '.join(inputs) or 'none'}) as keyword-only parameters, after a `*`."
+                f"and the run's inputs ({', '.join(inputs) or 'none'}) as keyword-only parameters, after a `*`. "
+                "A connection or a token goes in deps=."
             ) from None
 
     def function(self) -> Function:
-        return Function(self.name, self.fn, self._returns)
+        return Function(self.name, self.fn, self._returns, signature=self._signature)
 
     def definition(self) -> dict[str, Any]:
         return {"fn": self.fn}

@@ -60,6 +60,9 @@ class Attachment:
     def __hash__(self) -> int:
         return hash(self.digest)
 
+    def __deepcopy__(self, _: object) -> Attachment:
+        return self
+
     def __repr__(self) -> str:
         return f"Attachment({self.name or self.media_type!r}, {len(self.data):,} bytes)"
 
@@ -99,6 +102,13 @@ class Attachment:
         attachment = cls.__new__(cls)
         attachment._hold(_decode(value[JSON_KEY]), str(value.get("name", "")))
         return attachment
+
+    @classmethod
+    def if_any(cls, data: dict[str, Any]) -> Any:
+        """The attachment that a JSON object stands for, or else that object."""
+        if str(data.get(JSON_KEY)).startswith("data:") and data.keys() <= {JSON_KEY, "name"}:
+            return cls.from_json(data)
+        return data
 
     @classmethod
     def __get_pydantic_core_schema__(cls, *_: Any) -> Any:

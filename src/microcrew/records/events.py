@@ -11,6 +11,7 @@ from microcrew.records.messages import Message, Reply, ToolSpec
 from microcrew.records.record import Record, record
 from microcrew.records.sketch import Sketch
 from microcrew.records.usage import Usage
+from microcrew.records.values import adapter, jsonable
 
 Status = Literal["done", "failed", "paused", "cancelled", "skipped", "pending"]
 
@@ -204,3 +205,12 @@ class RunFinished(Event):
 
 
 KINDS = {kind.kind: kind for kind in Event.__subclasses__()}
+
+
+def dump_event(event: Event) -> dict[str, Any]:
+    fields = vars(event) | {"result": None} if isinstance(event, RunFinished) else vars(event)
+    return {"kind": event.kind, **jsonable(fields)}
+
+
+def load_event(data: dict[str, Any]) -> Event:
+    return adapter(KINDS[data["kind"]]).validate_python(data)

@@ -10,80 +10,74 @@ from contextlib import suppress
 from types import CodeType
 from typing import Any
 
-from microcrew.runtime.content import SCALARS, content_of
-from microcrew.runtime.syntax import syntax_of
+from microcrew.records.values import SCALARS, content_of, digest, hasher
+from microcrew.runtime.syntax import bytecode, names_changed_by, nested, syntax_of
 
 
-class Bytecode:
-    """A function's code and defaults, the constants that it closes over or reads from `self`, and the same of its
-    helpers. Format 1 of the keys read it so: by bytecode, which every version of Python changes.
+class Code:
+    """A function's source and that of its helpers, and the constants that they read.
+
+    The constants are defaults, enclosed variables, attributes of `self` and the globals of the function's module.
+    Our own functions count by their settings alone, so that an upgrade repeats no step.
     """
 
-    def of(self, fn: Callable[..., Any]) -> list[Any]:
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._read: dict[str, Any] = {}
+        self._changed: set[str] = set()
+        self.digest = digest(self._describe(fn))
+
+    @property
+    def constants(self) -> dict[str, str]:
+        """The fingerprint of each, by name. What the code itself changes, such as a log, is no constant."""
+        unchanged = {name: value for name, value in self._read.items() if name.partition(" ")[0] not in self._changed}
+        return {name: hasher(content_of(value, _name_of)).hexdigest() for name, value in unchanged.items()}
+
+    def _describe(self, fn: Any) -> list[Any]:
         found: dict[Any, Any] = {}
-        todo: list[Any] = [fn]
+        todo = [fn]
         while todo:
             fn = todo.pop()
             if isinstance(fn, functools.partial):
-                found[fn] = _settings([fn.args, fn.keywords])
+                found[fn] = self.defaults([fn.args, fn.keywords])
                 todo.append(fn.func)
             elif inspect.ismethod(fn):
                 if fn not in found:
                     state = getattr(fn.__self__, "__dict__", {})
-                    found[fn] = [_constant(state[name]) for name in self.only_read(fn.__func__) if name in state]
+                    read = [name for name in self.only_read(fn.__func__) if name in state]
+                    found[fn] = [self.constant(name, state[name], fn) for name in read]
                     todo += [fn.__func__, *self.siblings(fn)]
             elif not inspect.isfunction(fn):
                 found[id(fn)] = getattr(fn, "__qualname__", type(fn).__qualname__)
                 inner = (getattr(fn, "__wrapped__", None), fn.__call__)
                 todo += [one for one in inner if inspect.isfunction(one) or inspect.ismethod(one)]
             elif fn not in found:
-                closed = self.closed_over(fn)
-                defaults = _settings([fn.__defaults__, fn.__kwdefaults__])
-                found[fn] = [self.body(fn), defaults, *map(_constant, closed)]
-                todo += self.helpers(fn, closed)
+                closed = self._closed_over(fn)
+                found[fn] = [self.body(fn), self.defaults([fn.__defaults__, fn.__kwdefaults__])]
+                found[fn] += [self.constant(name, value, fn) for name, value in closed.items()]
+                todo += self.helpers(fn, list(closed.values()))
         return list(found.values())
 
-    def body(self, fn: Any) -> Any:
-        return _bytecode(fn.__code__)
+    def constant(self, name: str, value: Any, reader: Any) -> Any:
+        """Note a value that a function reads. It is no part of the digest of the code."""
+        if type(value) in SCALARS or not is_ours(reader):
+            self._read[f"{name} {len(self._read)}"] = value
 
-    def helpers(self, fn: Any, closed: list[Any]) -> list[Any]:
-        """The functions of its own module that it names, and those that it closes over."""
-        named = [fn.__globals__.get(name) for name in self.names(fn.__code__)]
-        own = [value for value in named if inspect.isfunction(value) and value.__module__ == fn.__module__]
-        return own + [value for value in closed if inspect.isfunction(value)]
-
-    def siblings(self, method: Any) -> list[Any]:
-        """The other methods that a method calls."""
-        return []
-
-    def names(self, code: CodeType) -> list[str]:
-        inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        return [*code.co_names, *(name for one in inner for name in self.names(one))]
-
-    def only_read(self, fn: Any) -> list[str]:
-        """The attributes and enclosed names that a function uses. Those that it assigns are its state."""
-        assigned = [op.argval for op in dis.get_instructions(fn) if op.opname in ("STORE_DEREF", "STORE_ATTR")]
-        return [name for name in (*fn.__code__.co_freevars, *self.names(fn.__code__)) if name not in assigned]
-
-    def closed_over(self, fn: Any) -> list[Any]:
-        values = []
-        read = self.only_read(fn) if fn.__closure__ else []
-        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-            if name in read:
-                with suppress(ValueError):  # not yet bound
-                    values.append(cell.cell_contents)
-        return values
-
-
-class Source(Bytecode):
-    """The same by its source, which outlasts an upgrade of Python. Our own functions count by their settings alone."""
+    def defaults(self, values: list[Any]) -> Any:
+        if any(values):
+            self.constant("defaults", values, None)
 
     def body(self, fn: Any) -> Any:
         if is_ours(fn):
             return "microcrew"
-        return syntax_of(fn, same_code=lambda one, other: _bytecode(one) == _bytecode(other)) or super().body(fn)
+        self._changed |= names_changed_by(fn)
+        for name in _globals_of(fn.__code__):
+            value = fn.__globals__.get(name, fn)
+            if not (callable(value) or inspect.ismodule(value)):
+                self.constant(name, value, fn)
+        return syntax_of(fn) or bytecode(fn.__code__)
 
     def helpers(self, fn: Any, closed: list[Any]) -> list[Any]:
+        """The functions of its own module that it names, and those that it closes over."""
         names = [] if is_ours(fn) else self.names(fn.__code__)
         named = [fn.__globals__.get(name) for name in names]
         for kind in [value for value in named if inspect.isclass(value)]:
@@ -93,23 +87,49 @@ class Source(Bytecode):
         return [value if isinstance(value, functools.partial) else _function_in(value) for value in found]
 
     def siblings(self, method: Any) -> list[Any]:
+        """The other methods that a method calls."""
         owner, fn = method.__self__, method.__func__
         named = [inspect.getattr_static(owner, name, None) for name in self.names(fn.__code__)]
         own = [value for value in named if _module_of(value) == fn.__module__ and not is_ours(fn)]
         return [_function_in(value).__get__(owner) for value in own]
 
     def names(self, code: CodeType) -> list[str]:
-        return sorted(set(super().names(code)))  # their order differs between versions
+        """They are sorted, since their order differs between versions of Python."""
+        return sorted({name for one in nested(code) for name in one.co_names})
+
+    def only_read(self, fn: Any) -> list[str]:
+        """The attributes and enclosed names that a function uses. Those that it assigns are its state."""
+        assigned = [op.argval for op in dis.get_instructions(fn) if op.opname in ("STORE_DEREF", "STORE_ATTR")]
+        return [name for name in (*fn.__code__.co_freevars, *self.names(fn.__code__)) if name not in assigned]
+
+    def _closed_over(self, fn: Any) -> dict[str, Any]:
+        values = {}
+        read = self.only_read(fn) if fn.__closure__ else []
+        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+            if name in read:
+                with suppress(ValueError):  # It is not bound yet.
+                    values[name] = cell.cell_contents
+        return values
 
 
 def is_ours(fn: Any) -> bool:
     return str(getattr(fn, "__module__", "")).startswith("microcrew.")
 
 
+def _name_of(part: Any) -> str:
+    return str(part.__qualname__ if inspect.isfunction(part) or inspect.isclass(part) else type(part).__name__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _globals_of(code: CodeType) -> list[str]:
+    operations = (op for one in nested(code) for op in dis.get_instructions(one))
+    return sorted({op.argval for op in operations if op.opname == "LOAD_GLOBAL"})
+
+
 def _function_in(value: Any) -> Any:
     """The function inside a tool, a step, a cache or another decorator, or None."""
     for _ in range(20):
-        if inspect.isfunction(value):
+        if value is None or inspect.isfunction(value):
             return value
         if isinstance(value, functools.partial):
             value = value.func
@@ -125,23 +145,5 @@ def _function_in(value: Any) -> Any:
 
 
 def _module_of(value: Any) -> str | None:
-    fn = _function_in(value) if value is not None else None
+    fn = _function_in(value)
     return fn.__module__ if fn else None
-
-
-def _settings(value: Any) -> Any:
-    return content_of(value, lambda part: type(part).__name__)
-
-
-def _bytecode(code: CodeType) -> Any:
-    return [code.co_code.hex(), code.co_names, [_constant(constant) for constant in code.co_consts]]
-
-
-def _constant(value: Any) -> Any:
-    if isinstance(value, CodeType):
-        return _bytecode(value)
-    if isinstance(value, tuple):
-        return [_constant(part) for part in value]
-    if isinstance(value, frozenset):
-        return sorted(map(_constant, value), key=repr)
-    return value if isinstance(value, (*SCALARS, complex)) else type(value).__name__

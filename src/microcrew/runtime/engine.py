@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from microcrew.bridge import CurrentCall
 from microcrew.engine.scope import Environment
 from microcrew.graph.plan import Plan
 from microcrew.records.calls import Budget, Question
 from microcrew.records.events import Event, RunFinished
 from microcrew.runtime.inputs import RunInputs
-from microcrew.runtime.journal import Keeper, Recorded
+from microcrew.runtime.journal import Keeper, OlderKeys, Recorded
 from microcrew.runtime.trace import Trace
 
 Person = Callable[[Question], Awaitable[Any]]  # gives None if nobody is there
@@ -28,7 +29,6 @@ class Order:
     max_concurrency: int
     budget: Budget
     answers: dict[str, Any]
-    rerun: list[str]
     tell: Callable[[Event], None]  # gets every event but the last
     resumed: bool = False  # from a `Result`
     deltas: bool = False  # whether replies are streamed
@@ -36,6 +36,8 @@ class Order:
     trace: Trace = field(default_factory=Trace)  # what `tell` was told so far
     keeper: Keeper | None = None
     person: Person | None = None
+    older: OlderKeys | None = None  # For a run that an earlier release began.
+    outer: CurrentCall | None = None  # The tool or step that has started this run.
 
 
 class Ending(NamedTuple):

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import field, replace
 from typing import Any
 
-from microcrew.records.codec import adapter, clip, jsonable, with_attachments
 from microcrew.records.errors import GraphError
 from microcrew.records.messages import Message
 from microcrew.records.record import Record, record
-from microcrew.runtime.keys import KEY_FORMAT
+from microcrew.records.values import Codec, NotAValue, clip, jsonable
 
+KEY_FORMAT = 3
 MAX_CHARACTERS = 8_000  # of a session's turns: about 2,000 tokens, a quarter of Groq's free minute
 
 
@@ -21,26 +21,23 @@ class RunInputs(Record):
     inputs: dict[str, Any] = field(default_factory=dict)
     session: str | None = None
     turns: tuple[Message, ...] = ()
-    key_format: int = KEY_FORMAT  # the oldest that the run's journal may hold
+    key_format: int = KEY_FORMAT  # The oldest that the run's journal may hold.
+    salt: str = ""  # Makes the run's call ids differ from those of every other run.
+    deps: tuple[str, ...] = ()  # The names of those that it was given.
+    reruns: dict[str, str] = field(default_factory=dict)  # By node, what the latest `rerun=` added to its keys.
+    rerunning: tuple[str, ...] = ()  # What `rerun=` named in the latest attempt.
 
     def as_json(self) -> Any:
-        from pydantic_core import to_jsonable_python
-
-        def refuse(value: Any) -> None:
-            if not hasattr(value, "as_json"):
-                raise ValueError(f"a {type(value).__name__} has no JSON form")
-
+        inputs = {}
         for name, value in self.inputs.items():
             try:
-                to_jsonable_python(value, fallback=refuse)
-            except ValueError as error:
-                raise GraphError(f"The input {name!r} can't be stored as JSON ({error}). Pass plain data.") from error
-        return jsonable(vars(self))
-
-    @classmethod
-    def from_json(cls, stored: Any) -> RunInputs:
-        loaded = adapter(cls).validate_python({"key_format": 1, **stored})
-        return replace(loaded, inputs=with_attachments(loaded.inputs))
+                inputs[name] = Codec().encode(value)
+            except NotAValue as error:
+                raise GraphError(
+                    f"The input {name!r} can't be stored as JSON ({error}). Pass plain data, a dataclass or a "
+                    "pydantic model. A connection or a client goes in deps=."
+                ) from error
+        return jsonable(replace(self, inputs={})) | {"inputs": inputs}
 
 
 def shortened(text: str) -> str:

@@ -1,20 +1,48 @@
-"""The journal: the outcome of every finished call, by key, so that no call is paid for twice."""
+"""The journal: the outcome of every finished call, by its key, so that no call is made twice.
+
+A key is a hash of the node's place and the request, and then a count of how often the node has made that request.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from microcrew.engine.calls import MISSING, Call
-from microcrew.records.calls import Path
-from microcrew.runtime.content import Objects
-from microcrew.runtime.keys import Key, NodeKeys, RunKeys
+from microcrew.engine.calls import MISSING, AskPerson, Call, RunFunction, RunTool
+from microcrew.graph.plan import Plan
+from microcrew.records.calls import Path, address
+from microcrew.records.errors import GraphError
+from microcrew.records.messages import Message, ModelRequest
+from microcrew.records.values import (
+    SCALARS,
+    canonical,
+    content_of,
+    copy_of,
+    digest,
+    filled_cells,
+    hasher,
+    is_secret,
+    objects_in,
+)
+from microcrew.runtime.inputs import RunInputs
 
 T = TypeVar("T")
+
+LARGE = 10_000  # A value with more characters than this is read once in a run, and not once for each call.
+
+
+class Key(NamedTuple):
+    name: str
+    old_names: tuple[str, ...] = ()  # What the earlier releases that have worked on this run called it, newest first.
+
+    @property
+    def question_id(self) -> str:
+        return digest((self.name, *self.old_names)[-1])[:12]
 
 
 class Keeper(Protocol):
@@ -29,6 +57,14 @@ class Keeper(Protocol):
         """Return once all that was recorded is safe, and the keeper is not far behind the run."""
 
 
+class OlderKeys(Protocol):
+    """How an earlier release knew the calls and the rows of a run that it began. See `migrations.py`."""
+
+    def names(self, call: Call[Any], keys: NodeKeys, count: int) -> tuple[str, ...]: ...
+    def columns(self, over: object) -> list[str] | None: ...
+    def row(self, item: Any, columns: list[str] | None) -> str: ...
+
+
 class Unfinished(NamedTuple):
     """A call whose thread went on after it was cancelled. A thread can't be stopped, so its work must not be redone."""
 
@@ -39,7 +75,61 @@ class Unfinished(NamedTuple):
         """`MISSING` if it failed, or has only given async work that never ran."""
         if self.thread.exception() or inspect.isawaitable(self.thread.result()):
             return MISSING
-        return self.thread.result()
+        return self.call.completed(self.thread.result())
+
+
+class Objects:
+    """Names for the objects whose content can't be read. Each is only ever the same as itself.
+
+    If a resumed run has a new one where an earlier one was, nobody can tell whether it stands for the same customer
+    or for another. Either guess could repeat an effect or skip one, so the run is refused.
+    """
+
+    _numbers = itertools.count()
+
+    def __init__(self, earlier: Objects | None = None) -> None:
+        self._named: dict[int, tuple[Any, str]] = dict(earlier._named) if earlier else {}
+        # Those that no step made, each with its attributes as they were when the run ended.
+        self._given: dict[int, str] = dict(earlier._given) if earlier else {}
+        self._refuses_new = False
+
+    def begin(self, inputs: Mapping[str, Any], is_stored: bool, has_rerun: bool) -> None:
+        self._refuses_new = is_stored
+        if not self._given:
+            return
+        for key, attributes in list(self._given.items()):
+            if attributes != _attributes_of(self._named[key][0]):
+                del self._named[key]
+        present = {id(part): part for part in objects_in(dict(inputs))}
+        if not (has_rerun or self._given.keys() <= present.keys() & self._named.keys()):
+            self._refuses_new = True
+            for part in present.values():
+                self.name(part)
+        self._given = {key: attributes for key, attributes in self._given.items() if key in self._named}
+
+    def end(self) -> None:
+        self._given = {key: _attributes_of(self._named[key][0]) for key in self._given}
+
+    def name(self, part: Any) -> str:
+        if id(part) not in self._named:
+            if self._refuses_new:
+                raise GraphError(
+                    f"The content of a {type(part).__name__} can't be read, so a resumed run can't tell whether it is "
+                    "the one that it had before, and might repeat a call or skip one. Pass a connection or a client "
+                    "in deps=, and data as a dict, a dataclass or a pydantic model."
+                )
+            self._given[id(part)] = ""
+            self.note_made([part])
+        return self._named[id(part)][1]
+
+    def note_made(self, parts: Iterable[Any]) -> None:
+        """An object that a step has returned stands for that call of the step."""
+        for part in parts:
+            self._named[id(part)] = (part, f"object {next(self._numbers)}")
+
+
+def _attributes_of(part: Any) -> str:
+    return content_of(dict(getattr(part, "__dict__", {})), lambda inner: str(id(inner)))
 
 
 @dataclass
@@ -47,12 +137,11 @@ class Recorded:
     """What one run leaves for a later one to resume from in memory."""
 
     outcomes: dict[str, Any] = field(default_factory=dict)
-    contents: dict[str, str] = field(default_factory=dict)  # of steps' values when recorded, to notice a mutation
     objects: Objects = field(default_factory=Objects)
     unfinished: dict[str, Unfinished] = field(default_factory=dict)
 
     def copy(self) -> Recorded:
-        return Recorded(dict(self.outcomes), dict(self.contents), Objects(self.objects), dict(self.unfinished))
+        return Recorded(dict(self.outcomes), Objects(self.objects), dict(self.unfinished))
 
 
 class _Unread(NamedTuple):
@@ -61,13 +150,56 @@ class _Unread(NamedTuple):
     text: str
 
 
-@dataclass(slots=True)
-class _Calls:
-    """The calls of one node that is at work."""
+class Functions:
+    """The code of a run's steps and checks, with their constants as they were when the run began."""
 
-    keys: NodeKeys
-    latest: list[Key] = field(default_factory=list)  # its last call, or last attempts at an answer
-    attempting: bool = False
+    def __init__(self) -> None:
+        self._code: dict[int, tuple[Any, str, dict[str, str]]] = {}
+        self._cells: dict[tuple[int, str], set[str] | None] = {}
+        # The constants that a run was seen to change, each with the fingerprint that stays in the keys.
+        self.pinned: dict[str, str] = {}
+
+    @property
+    def have_constants(self) -> bool:
+        return any(constants for _, _, constants in self._code.values())
+
+    def add_all(self, plans: Iterable[Plan]) -> None:
+        for plan in plans:
+            if function := plan.node.function():
+                self.add(plan.name, function.code)
+
+    def add(self, node: str, fn: Callable[..., Any]) -> None:
+        if id(fn) not in self._code:
+            self._code[id(fn)] = (fn, *self._read(node, fn))
+
+    def key(self, node: str, fn: Callable[..., Any]) -> str:
+        self.add(node, fn)
+        _, code, constants = self._code[id(fn)]
+        return canonical([code, *(self.pinned.get(f"{code} {name}", now) for name, now in constants.items())])
+
+    def cells_read(self, fn: Callable[..., Any], parameter: str) -> set[str] | None:
+        from microcrew.runtime.syntax import cells_read_by
+
+        if (id(fn), parameter) not in self._cells:
+            self._cells[id(fn), parameter] = cells_read_by(fn, parameter)
+        return self._cells[id(fn), parameter]
+
+    def pin_what_has_changed(self) -> bool:
+        """A log that a tool fills, or a counter in a helper, is no constant, though a step may read it."""
+        before = len(self.pinned)
+        for fn, code, constants in self._code.values():
+            now = self._read("", fn)[1] if constants else {}
+            for name, fingerprint in constants.items():
+                if now.get(name) != fingerprint:
+                    self.pinned.setdefault(f"{code} {name}", fingerprint)
+        return len(self.pinned) > before
+
+    @staticmethod
+    def _read(node: str, fn: Callable[..., Any]) -> tuple[str, dict[str, str]]:
+        from microcrew.runtime.code import Code
+
+        code = Code(fn)
+        return digest([node, code.digest]), code.constants
 
 
 class Journal:
@@ -77,59 +209,68 @@ class Journal:
         self,
         recorded: Recorded,
         keeper: Keeper | None,
-        rerun: Collection[str],
+        inputs: RunInputs,
         model_identity: Callable[[Any], str],
-        key_format: int,
+        older: OlderKeys | None = None,
     ) -> None:
-        self.recorded, self.keeper, self.rerun = recorded, keeper, rerun
-        self._keys = RunKeys(model_identity, recorded.objects, key_format)
-        self.old_keys_only = False  # for a journal that goes on in format 1
-        self._nodes: dict[Path, _Calls] = {}
+        self.recorded, self.keeper, self.older = recorded, keeper, older
+        self.reruns = inputs.reruns
+        self.model_identity = model_identity
+        self.functions = Functions()
+        self._nodes: dict[Path, NodeKeys] = {}
+        self._large: dict[int, tuple[Any, str]] = {}
+        self._copies: dict[tuple[tuple[str, ...], int], Any] = {}
 
     def key(self, call: Call[Any], key_path: Path) -> Key:
-        node = self._nodes.get(call.path)
-        if node is None:
-            node = self._nodes[call.path] = _Calls(NodeKeys(self._keys, call.path, key_path))
-        key = node.keys.key(call)
-        if self.old_keys_only:
-            key = Key(key.old_name or key.name)
-        if not (node.attempting and call.is_attempt_at_answer()):
-            node.latest.clear()
-        node.attempting = call.is_attempt_at_answer()
-        node.latest.append(key)
-        return key
+        if call.path not in self._nodes:
+            self._nodes[call.path] = NodeKeys(self, call.path, key_path)
+        return self._nodes[call.path].next_key(call)
 
     def replay(self, key: Key, call: Call[Any]) -> Any:
         """The recorded outcome, or `MISSING`."""
-        if self.rerun and any(part in self.rerun for part in call.path):
-            self._forget(key)  # or it would be replayed if this run stopped before making the call again
-            return MISSING
         if (text := self._kept_text(key)) is not None:
             with suppress(ValueError):
                 outcome = call.load(text)
-                self._remember(key, call, outcome if call.mutable_outcome else _Unread(text))
+                self._remember(key, _Unread(text))
                 return outcome
-        outcome = self.recorded.outcomes.get(key.name, MISSING)
-        if outcome is MISSING:
+        name = next((name for name in (key.name, *key.old_names) if name in self.recorded.outcomes), None)
+        if name is None:
             return MISSING
+        outcome = self.recorded.outcomes[name]
         if isinstance(outcome, _Unread):
-            outcome = call.load(outcome.text)
-        if call.mutable_outcome and self.recorded.contents[key.name] != self.recorded.objects.digest(outcome):
-            return MISSING
-        return self.record(key, call, outcome) if self.keeper else outcome
+            try:
+                outcome = call.load(outcome.text)
+            except ValueError:
+                return MISSING
+        if self.keeper:
+            return self.record(key, call, outcome)
+        return copy_of(outcome) if call.mutable_outcome else outcome
 
     def record(self, key: Key, call: Call[T], outcome: T) -> T:
         """Returns the outcome as a replay will give it, so that a resumed run and an unbroken one agree."""
+        kept: Any = outcome
         if self.keeper:
             text = call.dump(outcome)
-            outcome = call.load(text) if call.mutable_outcome else outcome
             self.keeper.record(key.name, text)
-        self._remember(key, call, outcome)
+            if call.mutable_outcome:
+                kept, outcome = _Unread(text), call.load(text)
+        elif call.mutable_outcome:
+            kept = copy_of(outcome)
+        if call.mutable_outcome:
+            self.recorded.objects.note_made(objects_in(outcome))
+        self._remember(key, kept)
         return outcome
 
     def retract(self, path: Path) -> None:
+        """Forget a node's last call, or its last tries at an answer, so that a resumed run does not fail alike."""
         for key in self._nodes[path].latest if path in self._nodes else ():
-            self._forget(key)
+            self.forget(key)
+
+    def forget(self, key: Key) -> None:
+        self.recorded.outcomes.pop(key.name, None)
+        self.recorded.unfinished.pop(key.name, None)
+        if self.keeper:
+            self.keeper.record(key.name, None)
 
     def close_node(self, path: Path) -> None:
         self._nodes.pop(path, None)
@@ -138,23 +279,123 @@ class Journal:
         if not self.keeper:
             return None
         kept = self.keeper.outcomes
-        if key.name not in kept and key.old_name in kept:
-            kept[key.name] = kept.pop(key.old_name)
-            self.keeper.record(key.name, kept[key.name])
-            self.keeper.record(key.old_name, None)
+        for old_name in key.old_names:
+            if key.name not in kept and old_name in kept:
+                kept[key.name] = kept.pop(old_name)
+                self.keeper.record(key.name, kept[key.name])
+                self.keeper.record(old_name, None)
         return kept.pop(key.name, None)
 
-    def _forget(self, key: Key) -> None:
-        self.recorded.outcomes.pop(key.name, None)
-        self.recorded.unfinished.pop(key.name, None)
-        if self.keeper:
-            self.keeper.record(key.name, None)
-            if key.old_name in self.keeper.outcomes:
-                self.keeper.record(key.old_name, None)
-
-    def _remember(self, key: Key, call: Call[Any], outcome: Any) -> None:
+    def _remember(self, key: Key, outcome: Any) -> None:
         self.recorded.outcomes[key.name] = outcome
         self.recorded.unfinished.pop(key.name, None)
-        if call.mutable_outcome:
-            self.recorded.objects.note_made(outcome)
-            self.recorded.contents[key.name] = self.recorded.objects.digest(outcome)
+
+    # Values. The user's code only ever gets copies, so a value stays as it is for the whole run.
+
+    def fingerprint(self, value: Any) -> str:
+        if id(value) in self._large:
+            return self._large[id(value)][1]
+        content = content_of(value, self.recorded.objects.name)
+        fingerprint = hasher(content).hexdigest()
+        if len(content) > LARGE:
+            self._large[id(value)] = (value, fingerprint)
+        return fingerprint
+
+    def copy_for(self, path: Path, value: Any) -> Any:
+        """Each call gets a copy of its own. But a large value that a map's items share is copied only twice."""
+        if type(value) in SCALARS or id(value) not in self._large:
+            return copy_of(value)
+        place = (address(path), id(value))
+        if place not in self._copies:
+            self._copies[place] = None
+            return copy_of(value)
+        if self._copies[place] is None:
+            self._copies[place] = copy_of(value)
+        return self._copies[place]
+
+    def rows(self, items: Sequence[Any], columns: list[str] | None) -> list[str]:
+        """What each item of a map is known by: its content or, in a table, its cells in these columns."""
+        if self.older:
+            return [self.older.row(item, columns) for item in items]
+        contents = items if columns is None else (filled_cells(item, columns) for item in items)
+        return [hasher(content_of(one, self.recorded.objects.name)).hexdigest() for one in contents]
+
+
+class NodeKeys:
+    """The keys of the calls that one node makes. `key_path` is its path, with each map's item named by its content."""
+
+    def __init__(self, journal: Journal, path: Path, key_path: Path) -> None:
+        self.journal, self.path, self.key_path = journal, path, key_path
+        self.latest: list[Key] = []  # Its last call, or its last tries at an answer.
+        self._is_attempting = False
+        self._counts: dict[str, int] = {}
+        self._reruns = [journal.reruns[name] for name in address(path) if name in journal.reruns]
+        self._opening = f"[{canonical([*key_path, *self._reruns])},"
+        # Each request holds the whole conversation so far. What was encoded and hashed once is not read again.
+        self._messages: list[str] = []
+        self._hashed: list[str] = []
+        self._state = hasher(self._opening)
+
+    def next_key(self, call: Call[Any]) -> Key:
+        base = self.digest(call)
+        count = self._counts[base] = self._counts.get(base, 0) + 1
+        older = None if self._reruns else self.journal.older
+        key = Key(f"{base}-{count}", older.names(call, self, count) if older else ())
+        if not (self._is_attempting and call.is_attempt_at_answer()):
+            self.latest.clear()
+        self._is_attempting = call.is_attempt_at_answer()
+        self.latest.append(key)
+        return key
+
+    def digest(self, call: Call[Any]) -> str:
+        *lasting, last = call.key(self)
+        if not isinstance(call, ModelRequest):
+            return hasher("".join([self._opening, *lasting, last, "]"])).hexdigest()
+        if lasting[: len(self._hashed)] != self._hashed:
+            self._hashed, self._state = [], hasher(self._opening)
+        self._state.update("".join(lasting[len(self._hashed) :]).encode())
+        self._hashed = lasting
+        whole = self._state.copy()
+        whole.update(f"{last}]".encode())
+        return whole.hexdigest()
+
+    def model(self, llm: Any) -> str:
+        return canonical(self.journal.model_identity(llm))
+
+    def messages(self, request: ModelRequest) -> list[str]:
+        del self._messages[request.known :]
+        for message in request.messages[len(self._messages) :]:
+            comma = "," if self._messages else ""
+            self._messages.append(comma + _encoded(message))
+        return self._messages
+
+    def inputs(self, call: RunTool | AskPerson) -> list[str]:
+        """A secret counts for nothing, so a fresh token repeats no call. The row counts as it does for its map."""
+        contents = {
+            name: call.row.content if call.row and value is call.row.item else self.journal.fingerprint(value)
+            for name, value in call.inputs.items()
+            if not is_secret(value)
+        }
+        return [digest(contents)] if contents else []
+
+    def code(self, call: RunFunction) -> str:
+        return self.journal.functions.key(address(self.path)[-1], call.function.code)
+
+    def arguments(self, call: RunFunction) -> str:
+        parameters = list(call.function.signature.parameters) if call.function.signature else []
+        positional = itertools.chain([name for name in parameters if name not in call.deps], itertools.repeat(""))
+        args = [self._argument(call, name, value) for name, value in zip(positional, call.args, strict=False)]
+        kwargs = {name: self._argument(call, name, value) for name, value in call.kwargs.items()}
+        return canonical([args, kwargs])
+
+    def _argument(self, call: RunFunction, parameter: str, value: Any) -> str:
+        """Of its row, only the cells that a step may read count, so a new column does not run it again."""
+        if call.row and value is call.row.item and isinstance(value, Mapping):
+            value = filled_cells(value, self.journal.functions.cells_read(call.function.code, parameter))
+        return self.journal.fingerprint(value)
+
+
+def _encoded(message: Message) -> str:
+    calls = [[call.name, call.arguments] for call in message.tool_calls]
+    attachments = [attachment.digest for attachment in message.attachments]
+    return canonical([message.role, message.content, calls, *attachments])

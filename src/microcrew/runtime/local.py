@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,13 +13,13 @@ from microcrew import bridge
 from microcrew.engine.calls import MISSING, Call, Means
 from microcrew.graph.plan import Plan
 from microcrew.models.client import Models
-from microcrew.records.calls import Question
-from microcrew.records.events import Notice
+from microcrew.records.calls import Path, Question
+from microcrew.records.events import Notice, Status
 from microcrew.runtime.engine import Ending, Order
 from microcrew.runtime.inputs import RunInputs
-from microcrew.runtime.journal import Unfinished
-from microcrew.runtime.keys import Key
+from microcrew.runtime.journal import Key, Unfinished
 from microcrew.runtime.runtime import Runtime
+from microcrew.tools.attempt import Attempt
 
 T = TypeVar("T")
 
@@ -31,7 +32,8 @@ class LocalEngine:
     def check(self, order: Order, plans: list[Plan]) -> None:
         self.models = Models(order.deltas)
         llms = [plan.llm for plan in plans if plan.node.uses_model]
-        self.models.check(llms, priced=order.budget.dollars is not None)
+        priced = order.budget.dollars is not None or bool(order.outer and order.outer.spending.counts_dollars)
+        self.models.check(llms, priced)
 
     async def conduct(self, order: Order) -> Ending:
         return await LocalRuntime(order, self.models).conduct()
@@ -41,6 +43,7 @@ class LocalRuntime(Runtime):
     def __init__(self, order: Order, models: Models) -> None:
         super().__init__(order, models)
         self._tool_slots = asyncio.Semaphore(TOOLS_PER_SLOT * order.max_concurrency)
+        self._overdue: dict[Path, dict[str, Attempt]] = {}
 
     def now(self) -> float:
         return time.time()
@@ -49,7 +52,15 @@ class LocalRuntime(Runtime):
         def left_running(thread: Future[Any]) -> None:
             self.journal.recorded.unfinished[key.name] = Unfinished(call, thread)
 
-        return await call.make(Means(self.models, self._tool_slots, self.emitter(call.path), left_running))
+        overdue, copy = self._overdue.setdefault(call.path, {}), functools.partial(self.journal.copy_for, call.path)
+        return await call.make(
+            Means(self.models, self._tool_slots, self.emitter(call.path), overdue, copy, left_running)
+        )
+
+    def finish(self, path: Path, status: Status, output: Any = None, error: str = "") -> None:
+        for attempt in self._overdue.pop(path, {}).values():
+            attempt.cancel()
+        super().finish(path, status, output, error)
 
     async def recall(self, call: Call[Any], key: Key) -> Any:
         outcome = self.journal.replay(key, call)

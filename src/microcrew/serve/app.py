@@ -12,8 +12,8 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from microcrew.crew import Crew
-from microcrew.records.codec import problems
 from microcrew.records.errors import GraphError, MicrocrewError, StoreError
+from microcrew.records.values import problems
 from microcrew.serve.a2a import a2a_routes
 from microcrew.serve.chat import chat_routes
 from microcrew.serve.guard import Guard, Identify, refusal

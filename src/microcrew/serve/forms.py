@@ -7,7 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, JsonValue, Tag
 
 from microcrew.records.attachment import JSON_KEY, Attachment
 from microcrew.records.calls import Question
-from microcrew.records.codec import valid_unicode
+from microcrew.records.values import valid_unicode
 
 SessionId = Annotated[str, Field(min_length=1, max_length=200, coerce_numbers_to_str=True)]
 RunId = Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}$")]

@@ -20,7 +20,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from microcrew.records.codec import valid_unicode
+from microcrew.records.values import valid_unicode
 from microcrew.remote import HOPS_HEADER, hops
 from microcrew.serve.forms import ATTACHED
 from microcrew.serve.orders import Caller

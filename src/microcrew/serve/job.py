@@ -12,8 +12,8 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 from starlette.exceptions import HTTPException
 
 from microcrew.records.calls import Question
-from microcrew.records.codec import as_text
 from microcrew.records.events import Event, RunFinished
+from microcrew.records.values import as_text
 from microcrew.result import Result
 
 QUIET = 15.0  # seconds after which a stream says something, so that proxies keep it open

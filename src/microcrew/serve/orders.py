@@ -11,8 +11,8 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from microcrew.records.codec import jsonable
 from microcrew.records.messages import Message
+from microcrew.records.values import jsonable
 from microcrew.serve.job import CUT_SHORT, Job
 
 

@@ -7,8 +7,16 @@ from typing import Any
 from fastapi import APIRouter, Response
 from starlette.exceptions import HTTPException
 
-from microcrew.records.codec import dump_event, strict_json
-from microcrew.records.events import Event, ItemFinished, ModelFinished, NodeFinished, RunFinished, RunStarted
+from microcrew.records.events import (
+    Event,
+    ItemFinished,
+    ModelFinished,
+    NodeFinished,
+    RunFinished,
+    RunStarted,
+    dump_event,
+)
+from microcrew.records.values import strict_json
 from microcrew.serve.chat import as_turns
 from microcrew.serve.forms import Answers, Invocation, NewRun, Query, Reply, RunState, Usage, decode_attachments
 from microcrew.serve.guard import KnownCaller

@@ -12,9 +12,9 @@ from typing import Any
 from starlette.exceptions import HTTPException
 
 from microcrew.crew import Crew
-from microcrew.records.codec import jsonable
 from microcrew.records.errors import RunError
 from microcrew.records.events import Event, RunStarted
+from microcrew.records.values import jsonable
 from microcrew.serve.dispatch import Dispatch
 from microcrew.serve.job import CUT_SHORT, Job, cancel_once
 from microcrew.serve.ledger import MemoryLedger, StoreLedger
@@ -65,6 +65,7 @@ class Service:
         """Returns once the run has started, or has ended if the request is a repeat. A refusal is raised.
 
         A client that waits takes the run along when it leaves, unless its Idempotency-Key says that it will be back.
+        A `Remote` always takes it along, and its key continues that run.
         """
         room = self._rooms[caller.hops, wish.is_takeover]
         if sum(other.is_in_flight for other in room) >= MAX_RUNS:
@@ -75,7 +76,7 @@ class Service:
         self._tasks.add(task)
         task.add_done_callback(self._dismiss)
         task.add_done_callback(lambda _: room.discard(dispatch))
-        if wish.waits and not caller.key and (request := asyncio.current_task()):
+        if wish.waits and (caller.hops or not caller.key) and (request := asyncio.current_task()):
             request.add_done_callback(lambda _: cancel_once(task))
         try:
             await asyncio.wait([dispatch.begun, task], return_when=asyncio.FIRST_COMPLETED)

@@ -22,8 +22,8 @@ from microcrew.nodes.loop import Loop
 from microcrew.nodes.map import Map
 from microcrew.nodes.step import Step
 from microcrew.records.calls import Budget
-from microcrew.records.codec import as_text
 from microcrew.records.errors import MicrocrewError
+from microcrew.records.values import as_text
 from microcrew.spec.names import CODE, Names
 from microcrew.spec.shape import (
     AgentSpec,

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from microcrew.records.codec import valid_unicode
+from microcrew.records.values import valid_unicode
 from microcrew.spec.shape import Place, SpecError
 
 MAX_BYTES = 1_000_000

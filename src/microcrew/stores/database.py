@@ -9,7 +9,7 @@ from microcrew.records.errors import StoreError
 
 T = TypeVar("T")
 
-VERSION = 2
+VERSION = 3
 TABLES = (
     "CREATE TABLE runs (id TEXT PRIMARY KEY, crew TEXT, status TEXT, session TEXT, updated DOUBLE PRECISION,"
     " usage TEXT, attempt INTEGER, events INTEGER, ticket TEXT, opening TEXT, ending TEXT)",

@@ -88,7 +88,10 @@ class PostgreSQL:
                 sql.execute(statement.format(serial="BIGSERIAL PRIMARY KEY", keys_only=""))
         elif "format" not in tables:
             raise StoreError(f"The schema `microcrew` of {self.name} is another program's. Give another database.")
-        check_version(self.name, sql.execute("SELECT version FROM format")[0][0])
+        ((version,),) = sql.execute("SELECT version FROM format")
+        check_version(self.name, version)
+        if version < VERSION:
+            sql.execute("UPDATE format SET version = ?", VERSION)
         ((uptime,),) = sql.execute("SELECT now() - pg_postmaster_start_time()")
         self.outage = time.time() - uptime.total_seconds()
 

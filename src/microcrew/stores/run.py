@@ -7,9 +7,9 @@ import threading
 import time
 from typing import Any
 
-from microcrew.records.codec import adapter, dump_event, jsonable
-from microcrew.records.events import Event, ModelFinished, RunFinished, TextDelta
+from microcrew.records.events import Event, ModelFinished, RunFinished, TextDelta, dump_event
 from microcrew.records.usage import Usage
+from microcrew.records.values import adapter, jsonable
 from microcrew.stores.claims import AlreadyRunning, Claims, run_line
 from microcrew.stores.database import Transaction
 from microcrew.stores.pieces import Packer, delete_pieces, unpack
@@ -28,7 +28,7 @@ class StoredRun:
         self._packer = Packer(run_id)
         self._lock = threading.Lock()
         self._attempt = self._events = 0
-        self._usage = Usage()
+        self._usage = self._usage_before = Usage()
         self._ticket, is_first = claims.line_up(run_line(run_id))
         try:
             if not is_first:
@@ -46,7 +46,7 @@ class StoredRun:
         if not rows:
             return
         self.crew, self.session, self._attempt, self._events, usage, opening = rows[0]
-        self._usage = load_usage(usage)
+        self._usage = self._usage_before = load_usage(usage)
         self.opening = json.loads(unpack(sql, [opening])[0])
         packed = dict(sql.execute("SELECT key, outcome FROM calls WHERE run = ?", self.run_id))
         self.outcomes = dict(zip(packed, unpack(sql, list(packed.values())), strict=True))
@@ -86,11 +86,10 @@ class StoredRun:
     def end(self, event: RunFinished) -> None:
         """The claim is kept, so that a call which ends late can still be written."""
         with self._lock:
-            self._write(
-                {},
-                [event],
-                {"status": event.status, "updated": time.time(), "ending": self._pack(event)},
-            )
+            if event.usage.requests > self._usage.requests - self._usage_before.requests:  # Tools have started runs.
+                self._usage = self._usage_before + event.usage
+            columns = {"status": event.status, "updated": time.time(), "ending": self._pack(event)}
+            self._write({}, [event], columns | {"usage": dump_usage(self._usage)})
 
     def delete(self) -> None:
         def work(sql: Transaction) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from microcrew.records.errors import StoreError
-from microcrew.stores import migration
+from microcrew.stores import migrations
 from microcrew.stores.database import TABLES, VERSION, T, Transaction, check_version
 from microcrew.stores.locks import FileLock, pin_log
 
@@ -38,6 +38,13 @@ _ADVICE = {
 _DAMAGED = "It is damaged or is no store, and was left as it is. Restore it from a copy, or give another path."
 
 
+def create_private(path: Path) -> None:
+    """A new database is its owner's alone, since it holds prompts and inputs. SQLite gives its log the same mode."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        path.touch(0o600, exist_ok=False)
+
+
 class SQLite:
     """Processes take turns by a lock of ours, since a tool can make this one lose SQLite's (see `locks`)."""
 
@@ -52,7 +59,7 @@ class SQLite:
         self._damage: sqlite3.Error | None = None
         with self._explained():
             if path:
-                path.parent.mkdir(parents=True, exist_ok=True)
+                create_private(path)
             self._db = sqlite3.connect(
                 path or ":memory:", timeout=PATIENCE, isolation_level=None, check_same_thread=False
             )
@@ -99,15 +106,15 @@ class SQLite:
         """One transaction, so that a process which is killed here leaves the file as it was."""
         with self._db:
             self.execute("BEGIN IMMEDIATE")
-            if version:
-                migration.set_aside(self, Path(self.name))
-            for statement in TABLES:
+            if version == 1:
+                migrations.set_aside(self, Path(self.name))
+            for statement in TABLES if version < 2 else ():
                 self.execute(statement.format(serial="INTEGER PRIMARY KEY", keys_only="WITHOUT ROWID"))
-            if version:
-                migration.copy_over(self)
+            if version == 1:
+                migrations.copy_over(self)
             self.execute(f"PRAGMA application_id = {APPLICATION_ID}")
             self.execute(f"PRAGMA user_version = {VERSION}")
-        if version:
+        if version == 1:
             with suppress(sqlite3.OperationalError):  # with no room to shrink it, the file is as good, only larger
                 self._db.executescript("PRAGMA auto_vacuum = FULL; VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
 

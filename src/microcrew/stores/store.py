@@ -14,9 +14,8 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
-from microcrew.records.codec import load_event
 from microcrew.records.errors import StoreError, require
-from microcrew.records.events import Event, RunFinished
+from microcrew.records.events import Event, RunFinished, load_event
 from microcrew.records.usage import Usage
 from microcrew.stores.claims import AlreadyRunning, Claims
 from microcrew.stores.database import Database, Transaction
@@ -169,11 +168,16 @@ class Store:
                 raise self._no_such_run(run_id)
             run.delete()
 
-    def delete_older_than(self, age: timedelta) -> list[str]:
-        """Remove the runs that last began or ended so long ago, but none that is running. Returns their ids."""
+    def delete_older_than(self, age: timedelta, *, paused: bool = False) -> list[str]:
+        """Remove the runs that last began or ended so long ago, and return their ids.
+
+        One that is running stays. So does one that waits for a person, unless `paused` is true.
+        """
         cutoff = time.time() - age.total_seconds()
         deleted = []
-        for (run_id,) in self._read("SELECT id FROM runs WHERE updated < ? ORDER BY updated", cutoff):
+        for run_id, status in self._read("SELECT id, status FROM runs WHERE updated < ? ORDER BY updated", cutoff):
+            if status == "paused" and not paused:
+                continue
             with suppress(AlreadyRunning), closing(self.claim(run_id)) as run:
                 if self._read("SELECT 1 FROM runs WHERE id = ? AND updated < ?", run_id, cutoff):  # not resumed since
                     run.delete()

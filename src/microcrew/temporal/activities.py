@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Awaitable
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -17,18 +17,21 @@ from temporalio.service import RPCError, RPCStatusCode
 from microcrew import bridge
 from microcrew.engine.calls import Call, Means
 from microcrew.models.client import Models
-from microcrew.records.calls import ToolResult, label
-from microcrew.records.codec import clip
+from microcrew.records.calls import Budget, ToolResult, label
 from microcrew.records.errors import ConfigError, MicrocrewError, NodeError
+from microcrew.records.values import clip
+from microcrew.runtime.budget import Spending
 from microcrew.temporal import mail
 from microcrew.temporal.connection import query
 from microcrew.temporal.definition import Definition
 from microcrew.temporal.payloads import MAX_PAYLOAD, Outcome, Start, TextRef, size
+from microcrew.tools.attempt import Attempt
 
 T = TypeVar("T")
 
 HEARTBEAT = 1.0  # seconds; a call also learns with each one whether it was cancelled
 KEPT_HISTORIES = 8
+KEPT_OVERDUE = 100  # Tool calls that go on after their time-out, in case a model makes them again.
 
 
 class Activities:
@@ -36,6 +39,7 @@ class Activities:
         self.client, self.definition, self.models = client, definition, models
         self._histories: dict[str, dict[str, str | None]] = {}
         self._shelves: WeakValueDictionary[str, _Shelf] = WeakValueDictionary()
+        self._overdue: dict[str, Attempt] = {}
         self._reading = asyncio.Lock()
 
     @activity.defn
@@ -52,9 +56,10 @@ class Activities:
         return await _beating(shelf.read(ref.number, offset))
 
     @activity.defn
-    async def recall(self, run_id: str, execution: str, key: str, old_key: str = "") -> Outcome:
+    async def recall(self, run_id: str, execution: str, key: str, old_keys: str = "") -> Outcome:
         outcomes = await _beating(self._cached(run_id, execution))
-        return await self._deliver(Outcome(key, outcomes[key] if key in outcomes else outcomes.get(old_key)))
+        texts = (outcomes[name] for name in (key, *old_keys.split()) if name in outcomes)
+        return await self._deliver(Outcome(key, next(texts, None)))
 
     async def _deliver(self, outcome: Outcome) -> Outcome:
         ref = mail.reference_to(outcome.text or "", "its result")
@@ -69,19 +74,33 @@ class Activities:
         values = self.definition.values
         events: list[Any] = []
         bridge.inside_run.set(True)
+        current = bridge.CurrentCall(key, Spending(Budget()))
+        text, error = None, ""
         try:
             of_format_1 = request.startswith('["fields"')  # whose fingerprint no later release can work out
             if fingerprint != self.definition.fingerprint and not of_format_1:
                 raise ConfigError(self.definition.mismatch(f"The worker {self.client.identity}", {}))
-            text = await self._execute(values.loads(request), events)
-            return Outcome(key, text, events=values.dumps(events))
-        except Exception as error:
-            return Outcome(key, error=values.dumps(_bounded(error)), events=values.dumps(events))
+            call = values.loads(request)
+            if isinstance(call, tuple):  # Before format 3, the call came alone.
+                call, current.id, left = call
+                current.spending = Spending(left)
+            bridge.current_call.set(current)
+            text = await self._execute(call, events)
+        except Exception as failure:
+            error = values.dumps(_bounded(failure))
+        spent = values.dumps([current.usages, astuple(current.spending.spent)[:3]]) if current.usages else ""
+        return Outcome(key, text, error, values.dumps(events), spent=spent)
 
     async def _execute(self, call: Call[Any], events: list[Any]) -> str:
         plan = self.definition.plan.find(call.path)
         call = call.bound_to(plan)
-        means = Means(self.models, asyncio.Semaphore(), lambda kind, *fields: events.append((kind.kind, fields)))
+        while len(self._overdue) > KEPT_OVERDUE:
+            self._overdue.pop(next(iter(self._overdue))).cancel()
+
+        def emit(kind: Any, *fields: Any) -> None:
+            events.append((kind.kind, fields))
+
+        means = Means(self.models, asyncio.Semaphore(), emit, self._overdue)
         try:
             outcome = await call.make(means)
         except Exception as error:

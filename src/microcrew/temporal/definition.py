@@ -8,8 +8,9 @@ from typing import Any
 
 from microcrew.graph.plan import Plan
 from microcrew.models.llm import choose
-from microcrew.records.digests import digest
+from microcrew.records.values import digest
 from microcrew.runtime.code import is_ours
+from microcrew.runtime.journal import Functions
 from microcrew.temporal.values import Values
 
 # Runs in flight hold digests of these, in this order. Any other setting of a node counts only when it is given.
@@ -30,6 +31,7 @@ class Definition:
         self.fingerprint = digest(self.parts)
         if plan.llm is not None:  # a caller whose crew names no model leaves it to the workers
             self.parts["the crew's llm"] = digest(_models(plan.llm))[:12]
+        self.functions = Functions()  # A worker reads the constants of its steps once, before any call changes them.
         self.values = Values(kind for one in self.plans for kind in _types_of(one))
 
     def differences(self, parts: dict[str, str]) -> list[str]:
@@ -68,7 +70,10 @@ class Definition:
             [settings.pop(name, None) for name in _SETTINGS],
             [source(settings.pop(name, None)) for name in _FUNCTIONS],
             settings.pop("schema", None),
-            [[tool.name, tool.description, tool.parameters, tool.approve, source(tool.fn)] for tool in tools],
+            [
+                [tool.name, tool.description, tool.parameters, source(tool.approve) or tool.approve, source(tool.fn)]
+                for tool in tools
+            ],
             None if plan is self.plan or node.llm is None else _models(node.llm),
         ]
         for name, value in settings.items():

@@ -13,6 +13,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from microcrew.graph.plan import Plan
 from microcrew.records.errors import ConfigError, GraphError, NodeError
+from microcrew.records.values import content_of
 from microcrew.runtime.engine import Ending, Order
 from microcrew.runtime.inputs import RunInputs
 from microcrew.temporal import mail
@@ -51,7 +52,7 @@ class TemporalEngine:
 
     async def conduct(self, order: Order) -> Ending:
         """Follow the attempt that is under way, or the one that did all that is asked for, or else start one."""
-        same = self.definition.is_same(self.parts) and self.earlier_inputs == order.inputs and not order.rerun
+        same = self.definition.is_same(self.parts) and _content(self.earlier_inputs) == _content(order.inputs)
         if self.status == "running" and not same:
             raise ConfigError(
                 f"The run {self.run_id!r} is still going, and can't change its crew, inputs or rerun= now. Attach with "
@@ -99,8 +100,9 @@ class TemporalEngine:
         return None
 
     async def _start(self, order: Order) -> Handle:
-        settings = (order.max_concurrency, order.budget, order.answers, order.rerun)
-        job = Assignment(order.environment, order.inputs.session, *settings, key_format=order.inputs.key_format)
+        began = {name: getattr(order.inputs, name) for name in ("key_format", "salt", "reruns", "rerunning")}
+        settings = (order.max_concurrency, order.budget, order.answers)
+        job = Assignment(order.environment, order.inputs.session, *settings, **began)
         try:
             text = self.definition.values.dumps(job)
             ref = mail.reference_to(text, "all of it")
@@ -122,6 +124,10 @@ class TemporalEngine:
         started = self.client.get_workflow_handle(self.run_id, run_id=handle.result_run_id)
         await mail.send(started, ref, text)
         return started
+
+
+def _content(inputs: RunInputs | None) -> str | None:
+    return content_of([inputs.inputs, inputs.session, inputs.turns, inputs.reruns]) if inputs else None
 
 
 @contextmanager

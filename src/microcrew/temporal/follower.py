@@ -125,7 +125,7 @@ class Follower:
         answer = self.order.answers.pop(question.id, None)
         if answer is None and self.order.person:
             answer = await self.order.person(question)
-        text = within_limit(self.definition.values.dumps(answer, strict=False), "The answer")
+        text = within_limit(self.definition.values.lenient.dumps(answer), "The answer")
         with suppress(RPCError):  # the workflow has closed
             await persist(lambda: handle.signal("mail", args=[question.id, text]))
 

@@ -23,7 +23,7 @@ class Log:
     def __init__(self, values: Values) -> None:
         self._entries: list[Any] = []
         self._sums = [0]
-        self._line = functools.lru_cache(1)(lambda index: values.dumps(self._entries[index], strict=False) + "\n")
+        self._line = functools.lru_cache(1)(lambda index: values.lenient.dumps(self._entries[index]) + "\n")
 
     def add(self, entry: Any) -> None:
         self._entries.append(entry)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +11,9 @@ from microcrew.engine.scope import Environment
 from microcrew.nodes.map import Batch
 from microcrew.records.calls import Budget, Path
 from microcrew.records.errors import NodeError
-from microcrew.runtime.inputs import RunInputs
-from microcrew.runtime.keys import KEY_FORMAT
+from microcrew.runtime.inputs import KEY_FORMAT, RunInputs
 
-FORMAT = 2
+FORMAT = 3
 WORKFLOW = "microcrew"
 MAX_PAYLOAD = 2_000_000  # bytes; the server's limit is 2 MiB, with the envelope
 INLINE = 4_000  # bytes; anything longer stays out of its sender's history, and is read from it by queries
@@ -63,15 +62,19 @@ class Assignment:
     max_concurrency: int
     budget: Budget
     answers: dict[str, Any]
-    rerun: list[str]
+    rerun: Sequence[str] = ()  # Only in formats 1 and 2, which had no `reruns`.
     path: Path = ()
     key_path: Path = ()
     batch: Batch | None = None
     spent: tuple[Any, ...] = (0, 0, 0.0)  # the requests, tokens and dollars that count against the budget so far
     key_format: int = KEY_FORMAT
+    salt: str = ""
+    reruns: dict[str, str] = field(default_factory=dict)
+    rerunning: tuple[str, ...] = ()
 
     def run_inputs(self) -> RunInputs:
-        return RunInputs(dict(self.environment.inputs), self.session, self.environment.turns, self.key_format)
+        inputs, turns = dict(self.environment.inputs), self.environment.turns
+        return RunInputs(inputs, self.session, turns, self.key_format, self.salt, (), self.reruns, self.rerunning)
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,7 @@ class Outcome:
     error: str = ""
     events: str = ""
     mailed: TextRef | None = None  # in place of a `text` that is too long
+    spent: str = ""  # What the runs that a tool or a step has started cost, if it started any.
 
 
 def size(text: str) -> int:

@@ -14,6 +14,7 @@ from temporalio.exceptions import ActivityError, ChildWorkflowError
 
 from microcrew.records.calls import Path, Question, label
 from microcrew.records.errors import NodeError
+from microcrew.runtime.runtime import Lost
 from microcrew.temporal.log import Log
 from microcrew.temporal.payloads import INLINE, PAGE, WORKFLOW, Outcome, Start, TextRef, size
 from microcrew.temporal.values import Values
@@ -64,7 +65,8 @@ class Post:
     async def text_of(self, outcome: Outcome) -> str | None:
         return await self.receive(outcome.mailed) if outcome.mailed else outcome.text
 
-    async def activity(self, name: str, result_type: type[T], path: Path, *args: Any) -> T:
+    async def activity(self, name: str, result_type: type[T], path: Path, *args: Any, once: bool = False) -> T:
+        """If its worker is lost, it is made again on another. With `once`, that raises `Lost` instead."""
         async with self._pending:
             _check_history()
             try:
@@ -74,12 +76,14 @@ class Post:
                     result_type=result_type,
                     start_to_close_timeout=timedelta(days=365),  # models, tools and agents have their own
                     heartbeat_timeout=HEARTBEAT_TIMEOUT,
-                    retry_policy=RetryPolicy(backoff_coefficient=1, maximum_attempts=ATTEMPTS),
+                    retry_policy=RetryPolicy(backoff_coefficient=1, maximum_attempts=1 if once else ATTEMPTS),
                     summary=label(path)[-100:],
                 )
             except ActivityError as error:
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise asyncio.CancelledError from None
+                if once:
+                    raise Lost from error
                 raise NodeError(
                     f"{ATTEMPTS} workers in a row were lost during this call ({error.cause}). See their logs."
                 ) from error

@@ -5,25 +5,28 @@ from __future__ import annotations
 import asyncio
 import math
 from contextlib import AsyncExitStack
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any, TypeVar
 
 from temporalio import workflow
 
-from microcrew.engine.calls import Call
+from microcrew import bridge
+from microcrew.engine.calls import MISSING, AskModel, Call, RunTool
 from microcrew.engine.scheduler import side_by_side
 from microcrew.engine.scope import Scope, Stopped
 from microcrew.engine.slots import Slot
 from microcrew.models.client import Models
 from microcrew.nodes.map import Batch, run_item, run_items
-from microcrew.records.calls import Question
+from microcrew.records.calls import Question, address
 from microcrew.records.errors import NodeError
 from microcrew.records.events import KINDS
 from microcrew.records.usage import NOTHING, Usage
-from microcrew.runtime.budget import Spent
+from microcrew.runtime.budget import Cost, Spent
 from microcrew.runtime.engine import Order
-from microcrew.runtime.keys import Key
+from microcrew.runtime.inputs import KEY_FORMAT
+from microcrew.runtime.journal import Key
 from microcrew.runtime.runtime import Runtime, Tally
+from microcrew.stores.migrations import OlderRun
 from microcrew.temporal.definition import Definition
 from microcrew.temporal.payloads import Assignment, Outcome, Start
 from microcrew.temporal.post import Post
@@ -54,13 +57,14 @@ class WorkflowRuntime(Runtime):
     def __init__(self, post: Post, definition: Definition, models: Models, start: Start, job: Assignment) -> None:
         self.post, self.definition, self.values, self.began, self.job = post, definition, definition.values, start, job
         self.notes = Notes()
-        settings = (job.max_concurrency, job.budget, dict(job.answers), job.rerun)
-        order = Order(
-            start.run_id, definition.plan, job.run_inputs(), job.environment, *settings, post.log.add, keeper=self.notes
-        )
+        settings = (job.max_concurrency, job.budget, dict(job.answers))
+        order = Order(start.run_id, definition.plan, job.run_inputs(), job.environment, *settings, post.log.add)
+        order.keeper = self.notes
+        order.older = OlderRun(job.key_format, {}) if job.key_format < KEY_FORMAT else None
         super().__init__(order, models)
-        self.spent = Spent(*job.spent)
-        self.journal.old_keys_only = start.format == 1
+        self.spending.spent = Spent(*job.spent)
+        self.journal.functions = definition.functions
+        self._notes: dict[str, Any] = {}  # Those of this execution. A history in format 1 or 2 has no place for them.
         self._inline = self._chunks = 0
         self._gathering = asyncio.Lock()
 
@@ -70,20 +74,51 @@ class WorkflowRuntime(Runtime):
     async def recall(self, call: Call[Any], key: Key) -> Any:
         """By an activity, so that a replay does not depend on keys, which may differ between workers."""
         if self.began.earlier:
-            found = await self.post.activity("recall", Outcome, call.path, self.order.run_id, self.began.earlier, *key)
+            names = (key.name, " ".join(key.old_names))
+            found = await self.post.activity(
+                "recall", Outcome, call.path, self.order.run_id, self.began.earlier, *names
+            )
             if (text := await self.post.text_of(found)) is not None:
                 self.notes.outcomes[key.name] = text
+        if any(name in self.job.rerun for name in address(call.path)):
+            self.journal.forget(key)
+            return MISSING
         return self.journal.replay(key, call)
 
+    async def read_note(self, name: str) -> Any:
+        if name in self._notes or self.began.format < 3:
+            return self._notes.get(name)
+        return await super().read_note(name)
+
+    def write_note(self, name: str, note: Any) -> None:
+        self._notes[name] = note
+        if self.began.format >= 3:
+            super().write_note(name, note)
+
+    def read_code(self) -> None:
+        """The worker has read it, and no call can change what it read."""
+
+    def pin_constants(self) -> None:
+        pass
+
+    def most_cost(self, call: AskModel) -> Cost:
+        return super().most_cost(call) if self.began.format >= 3 else Cost()
+
     async def make(self, call: Call[T], key: Key) -> T:
-        request = self.post.shelve(self.values.dumps(call.bound_to(None)))
-        fingerprint = self.definition.fingerprint
+        current = None if isinstance(call, AskModel) else bridge.current_call.get()
+        sent = (call.bound_to(None), current and current.id, self.spending.left())
+        request = self.post.shelve(self.values.dumps(sent))
+        once = type(call) is RunTool and (call.approve or call.was_approved)
         try:
-            outcome = await self.post.activity("perform", Outcome, call.path, fingerprint, key.name, request)
+            fields = (self.definition.fingerprint, key.name, request)
+            outcome = await self.post.activity("perform", Outcome, call.path, *fields, once=once)
         finally:
             self.post.shelf.pop(request.number, None)
         for kind, fields in self.values.loads(outcome.events):
             self.emit(KINDS[kind], call.path, *fields)
+        if current and outcome.spent:
+            current.usages, spent = self.values.loads(outcome.spent)
+            self.spending.add(*spent)
         text = await self.post.text_of(outcome)
         if text is None:
             raise self.values.loads(outcome.error)
@@ -154,7 +189,7 @@ class WorkflowRuntime(Runtime):
             path=scope.path,
             key_path=scope.key_path,
             batch=batch,
-            spent=(self.spent.requests, self.spent.tokens, self.spent.dollars),
+            spent=astuple(self.spending.spent)[:3],
         )
         start = replace(self.began, job=self.post.shelve(self.values.dumps(job)), parts={})
         report = await self.post.child(start, lambda spent: self._count_child(job, *self.values.loads(spent)))
@@ -177,9 +212,7 @@ class WorkflowRuntime(Runtime):
     ) -> None:
         if tally.reused is not None:
             self.count(job.path, tally.usage, tally.reused)
-        self.spent.requests += requests - job.spent[0]
-        self.spent.tokens += tokens - job.spent[1]
-        self.spent.dollars += dollars - job.spent[2]
+        self.spending.add(requests - job.spent[0], tokens - job.spent[1], dollars - job.spent[2])
         self.saved += saved
         self.questions |= dict.fromkeys(questions, job.path) if isinstance(questions, list) else questions  # format 1
 
@@ -194,6 +227,6 @@ class WorkflowRuntime(Runtime):
         status, ends, _ = await self.see_out(self._run_here(scope, job.batch))
         if status == "cancelled":
             ends = [Stopped([((), NodeError("A child workflow was cancelled."))])] * len(job.batch.items)
-        spent = self.spent
+        spent = self.spending.spent
         cost = (self.tallies[()], spent.requests, spent.tokens, self.questions, spent.dollars, self.saved)
         return self.values.dumps(cost), self.values.dumps((ends, self.halted))

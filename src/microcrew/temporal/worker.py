@@ -31,6 +31,7 @@ async def make_worker(crew: Crew, engine: str, slots: int | None = None) -> Work
         raise ConfigError(f"slots={slots!r} would run nothing. Give a number from 1 up.")
     definition, models = Definition(make_plan(crew)), Models()
     models.check(plan.llm for plan in definition.plans if plan.node.uses_model)
+    definition.functions.add_all(definition.plans)
     client, queue = await connect(engine), task_queue(definition.plan.name)
     SERVED[queue] = (client.identity, definition, models)
     activities = Activities(client, definition, models)

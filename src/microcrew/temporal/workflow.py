@@ -49,7 +49,7 @@ class CrewWorkflow:
 def _fits(start: Start, definition: Definition) -> bool:
     if start.format == 1:  # a child has no parts, and its parent has compared them
         return not definition.differences(start.parts)
-    same = (start.format, start.fingerprint) == (FORMAT, definition.fingerprint)
+    same = start.format <= FORMAT and start.fingerprint == definition.fingerprint
     return same and not definition.differences(start.parts)
 
 

@@ -15,11 +15,10 @@ from typing import Any
 from microcrew.models.client import Models
 from microcrew.models.llm import LLMLike, StandIn
 from microcrew.records.calls import address, label
-from microcrew.records.codec import clip, strict_json
-from microcrew.records.digests import digest
 from microcrew.records.errors import ConfigError, ModelUnavailable
 from microcrew.records.messages import Message, ModelRequest, Reply, ToolCall
 from microcrew.records.usage import Usage
+from microcrew.records.values import clip, digest, strict_json
 from microcrew.tables.writing import write_whole
 
 FORMAT = 1

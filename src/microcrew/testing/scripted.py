@@ -13,10 +13,10 @@ from typing import Any
 from microcrew.models.llm import StandIn
 from microcrew.models.reading import tool_call
 from microcrew.records.calls import Path, address
-from microcrew.records.codec import as_text
 from microcrew.records.errors import ModelError
 from microcrew.records.messages import Message, ModelRequest, Reply, ToolCall, ToolSpec
 from microcrew.records.usage import Usage
+from microcrew.records.values import as_text
 
 
 @dataclass(frozen=True)

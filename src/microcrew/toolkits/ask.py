@@ -14,7 +14,7 @@ _PARAMETERS = {"type": "object", "properties": {"question": {"type": "string"}},
 class _AskUser(EngineTool):
     async def run_within(self, scope: Scope, number: int, arguments: dict[str, Any]) -> Any:
         async with scope.slot.lent():
-            return await scope.perform(AskPerson(scope.path, arguments["question"]))
+            return await scope.perform(AskPerson(scope.path, arguments["question"], row=scope.environment.row))
 
 
 ask_user = _AskUser(

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from microcrew.records.errors import StoreError
+from microcrew.stores.sqlite import create_private
 
 
 class Database:
@@ -20,7 +21,7 @@ class Database:
     def open(self) -> Iterator[sqlite3.Connection]:
         """One transaction on a connection of its own, so that threads and processes take turns."""
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            create_private(self.path)
             with closing(sqlite3.connect(self.path, timeout=30)) as db, db:
                 db.execute("BEGIN IMMEDIATE")
                 db.execute("CREATE TABLE IF NOT EXISTS toolkit_formats (name TEXT PRIMARY KEY, version INTEGER)")

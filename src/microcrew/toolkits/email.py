@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from microcrew.bridge import call_id
 from microcrew.records.errors import ConfigError, ToolError, describe
 from microcrew.toolkits.files import part_of
 from microcrew.toolkits.mail_text import headers, mail_text, parse
@@ -92,7 +93,7 @@ class Email:
         mail["From"], mail["To"], mail["Date"] = self.address, ", ".join(recipients), utils.formatdate(localtime=True)
         # The library decodes any =?…?= in a subject, and that could hide a line break.
         mail["Subject"] = subject.replace("=?", "= ?")
-        mail["Message-ID"] = utils.make_msgid(domain=self.address.partition("@")[2])
+        mail["Message-ID"] = f"<{call_id()}@{self.address.partition('@')[2]}>"  # A repeat is known by this.
         mail.set_content(body, cte="quoted-printable")
         with self._connect("smtp") as (server, password):
             if not password.isascii():

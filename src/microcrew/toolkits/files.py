@@ -7,8 +7,8 @@ import shutil
 import uuid
 from pathlib import Path
 
-from microcrew.records.codec import valid_unicode
 from microcrew.records.errors import ToolError
+from microcrew.records.values import valid_unicode
 from microcrew.toolkits.folder import MAX_BYTES, Folder
 from microcrew.tools.tool import tool
 

@@ -8,7 +8,7 @@ from email import message_from_bytes, policy
 from email.message import EmailMessage
 from typing import Any
 
-from microcrew.records.codec import valid_unicode
+from microcrew.records.values import valid_unicode
 from microcrew.toolkits.charsets import codec_for, codec_of_page, decode
 from microcrew.toolkits.html_text import html_text
 

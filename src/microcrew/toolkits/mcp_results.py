@@ -7,7 +7,7 @@ import json
 from typing import Any
 
 from microcrew.records.attachment import PDF, Attachment
-from microcrew.records.codec import as_text
+from microcrew.records.values import as_text
 
 
 def read_result(result: Any) -> tuple[str, list[Attachment]]:

@@ -12,8 +12,8 @@ from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, Validati
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import SkipJsonSchema
 
-from microcrew.records.codec import problems
 from microcrew.records.errors import ToolError
+from microcrew.records.values import is_secret, problems
 from microcrew.tools.inputs import FROM_THE_RUN
 from microcrew.tools.schema import annotation, async_validator, json_schema, validators_in
 
@@ -26,6 +26,8 @@ class Arguments:
     def __init__(self, fields: dict[str, tuple[Any, Any]], open_ended: bool) -> None:
         self.optional = {name for name, (_, default) in fields.items() if default is not ...}
         self.always = {name for name, (_, default) in fields.items() if isinstance(default, FieldInfo)}
+        self.defaults = {name: fields[name][1] for name in fields if name in self.optional - self.always}
+        self.defaults = {name: default for name, default in self.defaults.items() if default is not None}
         self.run_inputs = {name: name not in self.optional for name, (kind, _) in fields.items() if _is_input(kind)}
         # Aliases, because a parameter may be called `json`, `schema` or `_id`, and a field may not.
         aliased: dict[str, Any] = {}
@@ -81,7 +83,7 @@ class Arguments:
             model = self._validate(sent)
         except ValidationError as error:
             repaired = self._repair(sent, error)
-            if repaired == sent:
+            if all(name in repaired and repaired[name] is sent[name] for name in sent):
                 raise ToolError(f"Invalid arguments. {problems(error)}") from None
             return self.read(repaired)
         given = model.model_fields_set
@@ -100,12 +102,14 @@ class Arguments:
             raise
 
     def _repair(self, sent: dict[str, Any], error: ValidationError) -> dict[str, Any]:
-        """Undo two harmless mistakes: null for "left out", and a list or an object sent as a JSON string."""
+        """Undo harmless mismatches: null for "left out", JSON sent as a string, and a `SecretStr` for a `str`."""
         repaired = dict(sent)
         faulty = {found["loc"][0] for found in error.errors() if found["loc"]}
         for name in sent.keys() & faulty:
             if sent[name] is None and name in self.optional:
                 del repaired[name]
+            elif is_secret(sent[name]):
+                repaired[name] = sent[name].get_secret_value()
             elif isinstance(sent[name], str):
                 with suppress(ValueError):
                     repaired[name] = json.loads(sent[name])

@@ -5,74 +5,117 @@ from __future__ import annotations
 import asyncio
 import inspect
 import itertools
-from collections.abc import AsyncIterator, Callable, Iterator
+import re
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from microcrew import bridge
 from microcrew.records.attachment import Attachment
 from microcrew.records.calls import ToolResult
 from microcrew.records.errors import ToolError, describe
-from microcrew.records.showing import show, valid_unicode
+from microcrew.records.values import is_secret, show, valid_unicode, without
 
-if TYPE_CHECKING:
-    from microcrew.tools.arguments import Arguments
-
-MAX_ITEMS = 100_000  # that a tool may yield
+MAX_ITEMS = 100_000  # A tool may yield this many.
+_CREDENTIAL = re.compile("token|key|secret|passw|auth|credential|cookie", re.IGNORECASE)
 
 
-async def attempt(
-    name: str,
-    fn: Callable[..., Any],
-    reader: Arguments,
-    arguments: dict[str, Any],
-    timeout: float | None,
-    left_running: Callable[[Future[Any]], None] | None = None,
-) -> ToolResult:
-    """If this is cancelled while the function blocks a thread, `left_running` gets the result to come."""
-    too_late = ToolResult(f"Error: {name} gave no result within {timeout or 0:g} s.", failed=True)
-    limit = asyncio.timeout(timeout)
-    thread = None
-    try:
-        async with limit:
+class Secrets(NamedTuple):
+    """The texts that are blanked out of what a tool or a step says.
+
+    A dependency such as a user's name may rightly be part of a result, so only a credential is taken out of those.
+    """
+
+    in_results: list[str]
+    in_errors: list[str]
+
+    @classmethod
+    def among(cls, deps: Mapping[str, Any], inputs: Mapping[str, Any]) -> Secrets:
+        marked = [str(value.get_secret_value()) for value in (*deps.values(), *inputs.values()) if is_secret(value)]
+        texts = {name: value for name, value in deps.items() if isinstance(value, str)}
+        credentials = [text for name, text in texts.items() if _CREDENTIAL.search(name)]
+        return cls(marked + credentials, [*marked, *texts.values()])
+
+
+class Attempt:
+    """One call of a tool's function. It goes on after its time-out, so that a repeat can get its result."""
+
+    def __init__(self, tool: Any, arguments: dict[str, Any], secrets: Secrets) -> None:
+        self._tool, self._arguments, self._secrets = tool, arguments, secrets
+        self._thread: Future[Any] | None = None
+        self._work = asyncio.ensure_future(self._run())
+
+    async def result(self, left_running: Callable[[Future[Any]], None] | None = None) -> ToolResult:
+        """If this is cancelled and the function can't be stopped, `left_running` gets the result to come."""
+        try:
+            await asyncio.wait([self._work], timeout=self._tool.timeout)
+        except asyncio.CancelledError:
+            try:
+                if self._work.cancel():
+                    await asyncio.wait([self._work])
+            finally:
+                if left_running and (outcome := self._outcome_to_come()):
+                    left_running(outcome)
+            raise
+        return self._work.result() if self._work.done() else self._tool.too_late
+
+    def cancel(self) -> None:
+        self._work.cancel()
+
+    def _outcome_to_come(self) -> Future[Any] | None:
+        if self._work.done() and not self._work.cancelled():  # It ended just as it was cancelled.
+            ended: Future[Any] = Future()
+            ended.set_result(self._work.result())
+            return ended
+        if self._thread:
+            bridge.settle_after(self._thread, self._tool.timeout, self._tool.too_late)
+        return self._thread
+
+    async def _run(self) -> ToolResult:
+        fn, reader = self._tool.fn, self._tool.reader
+        try:
             if not inspect.iscoroutinefunction(fn):
-                thread = bridge.start(lambda: _call(fn, reader, arguments))
-                return await _finish(await bridge.result_of(thread))
-            given = await bridge.call(reader.read, arguments) if reader.may_block else reader.read(arguments)
-            return await _finish(fn(**given))
-    except asyncio.CancelledError:
-        if thread and left_running:
-            bridge.settle_after(thread, timeout, too_late)
-            left_running(thread)
-        raise
-    except Exception as error:
-        return too_late if limit.expired() else _failure(error)
+                self._thread = bridge.start(self._call_blocking)
+                return await self._finish(await bridge.result_of(self._thread))
+            if reader.may_block:
+                return await self._finish(fn(**await bridge.call(reader.read, self._arguments)))
+            return await self._finish(fn(**reader.read(self._arguments)))
+        except Exception as error:
+            return self._failure(error)
 
+    def _call_blocking(self) -> Any:
+        """The result, or else the async work that the function has returned."""
+        try:
+            value = self._tool.fn(**self._tool.reader.read(self._arguments))
+            if inspect.isawaitable(value) or isinstance(value, AsyncIterator):
+                return value
+            return self._shown(value)
+        except Exception as error:
+            return self._failure(error)
 
-def _call(fn: Callable[..., Any], reader: Arguments, arguments: dict[str, Any]) -> Any:
-    """The result, or else the async work that the function has returned."""
-    try:
-        value = fn(**reader.read(arguments))
-        if inspect.isawaitable(value) or isinstance(value, AsyncIterator):
-            return value
-        return result_of(value)
-    except Exception as error:
-        return _failure(error)
+    async def _finish(self, value: Any) -> ToolResult:
+        with bridge.contained():
+            if inspect.isawaitable(value):
+                value = await value
+            if isinstance(value, AsyncIterator):
+                items = []
+                async for item in value:
+                    items.append(item)
+                    _check_count(items)
+                value = items
+        if isinstance(value, Iterator):
+            return await bridge.result_of(bridge.start(lambda: self._shown(value)))
+        return self._shown(value)
 
+    def _shown(self, value: Any) -> ToolResult:
+        result = result_of(value)
+        if not self._secrets.in_results:
+            return result
+        return replace(result, text=without(self._secrets.in_results, result.text))
 
-async def _finish(value: Any) -> ToolResult:
-    with bridge.contained():
-        if inspect.isawaitable(value):
-            value = await value
-        if isinstance(value, AsyncIterator):
-            items = []
-            async for item in value:
-                items.append(item)
-                _check_count(items)
-            value = items
-    if isinstance(value, Iterator):
-        return await bridge.call(result_of, value)  # type: ignore[no-any-return]
-    return result_of(value)
+    def _failure(self, error: Exception) -> ToolResult:
+        return ToolResult(valid_unicode(f"Error: {without(self._secrets.in_errors, describe(error))}"), failed=True)
 
 
 def result_of(value: Any) -> ToolResult:
@@ -90,7 +133,3 @@ def result_of(value: Any) -> ToolResult:
 def _check_count(items: list[Any]) -> None:
     if len(items) > MAX_ITEMS:
         raise ToolError(f"The tool gave more than {MAX_ITEMS:,} items. Ask it for fewer.")
-
-
-def _failure(error: Exception) -> ToolResult:
-    return ToolResult(valid_unicode(f"Error: {describe(error)}"), failed=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
 import functools
 import inspect
@@ -13,16 +14,22 @@ from microcrew import bridge
 from microcrew.records.calls import ToolResult
 from microcrew.records.errors import ToolError
 from microcrew.records.messages import ToolSpec
-from microcrew.tools.attempt import attempt
+from microcrew.tools.attempt import Attempt, Secrets
 
 if TYPE_CHECKING:
     from microcrew.tools.arguments import Arguments
 
-TIMEOUT = 300.0
+
+class _Default(float):
+    """A default that can be told from the same number when it is given."""
+
+
+TIMEOUT = _Default(300)
+Approve = bool | Callable[..., Any]
 
 
 class Tool:
-    """A function that a model may call. `approve=True` asks a person first; `timeout` is in seconds."""
+    """A function that a model may call. See `tool` for `approve` and `timeout`."""
 
     named_after = ""  # the node whose name this one's was made from
     run_inputs: Mapping[str, bool] = {}  # the `Input` parameters, and whether each is required
@@ -36,7 +43,7 @@ class Tool:
         parameters: dict[str, Any],
         fn: Callable[..., Any],
         *,
-        approve: bool = False,
+        approve: Approve = False,
         timeout: float | None = TIMEOUT,
     ) -> None:
         self.name, self.description, self.parameters, self.fn = _valid(name), description, parameters, fn
@@ -90,26 +97,55 @@ class Tool:
 
     async def attempt(self, arguments: dict[str, Any]) -> ToolResult:
         """Call the function as for a model: a failure is a result too."""
-        return await attempt(self.name, self.fn, self.reader, arguments, self.timeout)
+        attempt = Attempt(self, arguments, Secrets.among({}, arguments))
+        try:
+            return await attempt.result()
+        finally:
+            attempt.cancel()
+
+    @property
+    def too_late(self) -> ToolResult:
+        text = f"Error: {self.name} gave no result within {self.timeout or 0:g} s. The call may have taken effect."
+        return ToolResult(text, failed=True, timed_out=True)
+
+    async def needs_approval(self, arguments: dict[str, Any]) -> bool:
+        """What the `approve` function says of a call. If it raises or hangs, a person is asked."""
+        if not callable(self.approve):
+            return bool(self.approve)
+        try:
+            given = dict.fromkeys(self.reader.optional) | self.reader.defaults | self.check(arguments)
+            if (wanted := _named_parameters(self.approve)) is not None:
+                given = {name: given[name] for name in wanted if name in given}
+            async with asyncio.timeout(self.timeout):
+                return bool(await bridge.call(self.approve, **given))
+        except Exception:
+            return True
 
 
 @overload
 def tool(
-    fn: Callable[..., Any], /, *, name: str | None = ..., approve: bool = ..., timeout: float | None = ...
+    fn: Callable[..., Any], /, *, name: str | None = ..., approve: Approve = ..., timeout: float | None = ...
 ) -> Tool: ...
 @overload
 def tool(
-    *, name: str | None = ..., approve: bool = ..., timeout: float | None = ...
+    *, name: str | None = ..., approve: Approve = ..., timeout: float | None = ...
 ) -> Callable[[Callable[..., Any]], Tool]: ...
 def tool(
     fn: Callable[..., Any] | None = None,
     /,
     *,
     name: str | None = None,
-    approve: bool = False,
+    approve: Approve = False,
     timeout: float | None = TIMEOUT,
 ) -> Tool | Callable[[Callable[..., Any]], Tool]:
-    """Make a tool of a function or method: its annotations give the schema, and its docstring the description."""
+    """Make a tool of a function or method: its annotations give the schema, and its docstring the description.
+
+    Args:
+        name: By default the function's.
+        approve: `True` asks a person before each call. A function takes any of the tool's parameters by name, and a
+            person is asked only if it returns true, or raises.
+        timeout: Seconds after which the model is told that there is no result yet.
+    """
     if fn is None:
         return lambda fn: tool(fn, name=name, approve=approve, timeout=timeout)
     if is_foreign(fn):
@@ -123,9 +159,27 @@ def tool(
     made._bound_to = None
     if name:
         made.name, made.named_after = _valid(name), ""
-    made.approve = approve or _asks(fn)
-    made.timeout = timeout
+    wrapped = _tools_in(fn)  # What is not given again stays, so wrapping a tool never takes its approval away.
+    made.approve = approve or next((one.approve for one in wrapped if one.approve), False)
+    made.timeout = wrapped[0].timeout if wrapped and timeout is TIMEOUT else timeout
+    if callable(approve):
+        _check_approve(made, approve)
     return made
+
+
+def _check_approve(made: Tool, approve: Callable[..., Any]) -> None:
+    known = [*made.parameters.get("properties", ()), *made.run_inputs]
+    for name, required in (_named_parameters(approve) or {}).items():
+        if required and name not in known:
+            raise ToolError(f"The approve= of {made.name!r} takes {name!r}. Name the tool's own: {', '.join(known)}.")
+
+
+def _named_parameters(fn: Callable[..., Any]) -> dict[str, bool] | None:
+    """Each parameter's name, and whether it is required. None if the function takes any name."""
+    parameters = inspect.signature(fn).parameters.values()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
+        return None
+    return {one.name: one.default is one.empty for one in parameters if one.kind is not one.VAR_POSITIONAL}
 
 
 def is_foreign(item: Any) -> bool:
@@ -150,13 +204,14 @@ def _of_function(fn: Callable[..., Any], name: str | None) -> Tool:
     return made
 
 
-def _asks(fn: Any) -> bool:
-    """Whether `fn` is, or wraps, a tool that needs approval. Wrapping one must not take that away."""
+def _tools_in(fn: Any) -> list[Tool]:
+    """The tools that `fn` is or wraps, outermost first."""
+    found = []
     while fn is not None:
-        if isinstance(fn, Tool) and fn.approve:
-            return True
+        if isinstance(fn, Tool):
+            found.append(fn)
         fn = fn.func if isinstance(fn, functools.partial) else getattr(fn, "__wrapped__", None)
-    return False
+    return found
 
 
 def tool_name(text: str) -> str:

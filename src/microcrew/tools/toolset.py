@@ -46,7 +46,7 @@ def by_name(tools: list[Any]) -> dict[str, Tool]:
             raise ToolError(
                 f"Two tools are named {one.name!r}. Rename one, with @tool(name=...) or a node's as_tool(name=...)."
             )
-        if one.approve:  # of one tool given twice, the one that asks wins
+        if one.approve is True or not first.approve:  # Of one tool given twice, the one that asks more wins.
             found[one.name] = one
     return found
 

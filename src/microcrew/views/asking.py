@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import select
+import shlex
 import sys
 import threading
 import time
+from collections.abc import Callable
+from typing import Any
 
 from microcrew import bridge
-from microcrew.records.calls import Question
+from microcrew.records.calls import Question, approves, permission_for
 from microcrew.views.words import spelled_out
 
 open_question = threading.Lock()  # one at a time, and no progress bar is drawn over it
@@ -20,20 +24,46 @@ def in_notebook() -> bool:
     return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
-def ask(question: Question) -> str | None:
+def ask(question: Question) -> Any:
     """The person's answer, or None if nobody is there."""
     text = spelled_out(f"{question.node} asks: {question.text}" if question.node else question.text)
-    hint = "Type y to allow it, or a reason to refuse: " if question.approval else "Your answer: "
     read = input if in_notebook() else _terminal_input
     with open_question:
         try:
-            answer = read(f"{text}\n{hint}").strip()
+            if question.approval:
+                return _approval(question, text, read)
+            return read(f"{text}\nYour answer: ").strip()
         except (EOFError, NotImplementedError):  # the second comes from a kernel that allows no input
             return None
-    return answer or ("no" if question.approval else "")
 
 
-async def aask(question: Question) -> str | None:
+def _approval(question: Question, text: str, read: Callable[[str], str]) -> Any:
+    """An edit is shown, and needs a yes of its own."""
+    may_edit = ", edit name=value to change it" if question.tool and question.arguments else ""
+    changes: dict[str, Any] = {}
+    while True:
+        answer = read(f"{text}\nType y to allow it{may_edit}, or a reason to refuse: ").strip()
+        if not (may_edit and answer.startswith("edit ")):
+            return question.edit(**changes) if changes and approves(answer) else answer or "no"
+        try:
+            changes |= _read_changes(answer.removeprefix("edit "), question.arguments)
+        except ValueError as error:
+            text = f"That is no edit: {error}."
+        else:
+            text = spelled_out(permission_for(str(question.tool), question.arguments | changes))
+
+
+def _read_changes(typed: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    changes = {}
+    for pair in shlex.split(typed):
+        name, equals, value = pair.partition("=")
+        if not equals or name not in arguments:
+            raise ValueError(f"write name=value, with one of {', '.join(arguments)}, and quotes around spaces")
+        changes[name] = value if isinstance(arguments[name], str) else json.loads(value)
+    return changes
+
+
+async def aask(question: Question) -> Any:
     """`ask`, without blocking the event loop. Cancelling it withdraws the question."""
     readers: list[threading.Thread] = []
 

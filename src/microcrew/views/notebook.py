@@ -13,7 +13,7 @@ from typing import Any
 from microcrew.records import events
 from microcrew.records.attachment import Attachment
 from microcrew.records.calls import label
-from microcrew.records.codec import clip
+from microcrew.records.values import clip
 from microcrew.runtime.event_log import EventLog
 from microcrew.runtime.trace import Trace
 from microcrew.views import pages

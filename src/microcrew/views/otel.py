@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from microcrew.models.providers import PROVIDERS
 from microcrew.records import events
 from microcrew.records.calls import Path, address, label
-from microcrew.records.codec import as_text
 from microcrew.records.errors import require
 from microcrew.records.messages import Message, Reply
+from microcrew.records.values import as_text
 from microcrew.runtime.trace import Trace
 from microcrew.tools.tool import tool_name
 from microcrew.views.progress import Address, walk
@@ -74,7 +74,7 @@ class Spans:
                     span.set_attribute("gen_ai.input.messages", _messages(run.history[path]))
             case events.ModelFinished():
                 self._end(run, event, MODEL, self._about_reply(event.reply, event.reused))
-            case events.ToolStarted():
+            case events.ToolStarted() if event.call_id not in run.calls.get(path, ()):  # An edit tells it again.
                 run.calls.setdefault(path, []).append(event.call_id)
                 if event.arguments.keys() == {"message"}:
                     run.unanswered.setdefault(path, {})[event.call_id] = event.name

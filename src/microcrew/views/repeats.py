@@ -6,7 +6,7 @@ from bisect import bisect_left
 from typing import NamedTuple
 
 from microcrew.records.attachment import MAX_BYTES, Attachment
-from microcrew.records.codec import clip
+from microcrew.records.values import clip
 
 MIN_REPEAT = 1000  # characters; a shorter passage is shown again
 SAMPLE = 200  # a repeat is found by a piece of this length, and shown up to the end of it

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TextIO
 
 from microcrew.records.calls import Path, label
-from microcrew.records.codec import clip
+from microcrew.records.values import clip
 from microcrew.views.asking import in_notebook, open_question
 from microcrew.views.bar import Bar
 from microcrew.views.words import harmless, one_line

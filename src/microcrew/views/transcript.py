@@ -11,8 +11,8 @@ from microcrew.models.providers import LOCAL
 from microcrew.models.text_protocol import as_text_protocol
 from microcrew.records import events
 from microcrew.records.attachment import Attachment
-from microcrew.records.codec import as_text, clip
 from microcrew.records.messages import Message, ModelRequest, Reply
+from microcrew.records.values import as_text, clip
 from microcrew.views.timeline import Row
 from microcrew.views.values import readable
 from microcrew.views.words import count, dotted, spent, trouble

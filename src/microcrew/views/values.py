@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from microcrew.records.attachment import JSON_KEY, Attachment
-from microcrew.records.codec import jsonable
+from microcrew.records.values import jsonable
 from microcrew.views.words import one_line
 
 

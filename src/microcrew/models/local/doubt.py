@@ -10,8 +10,8 @@ from typing import Any
 from microcrew.models.exchange import with_discarded
 from microcrew.models.local import grammar
 from microcrew.models.local.layout import as_written
-from microcrew.records.codec import as_text
 from microcrew.records.messages import Message, ModelRequest, Reply, ToolCall, ToolSpec
+from microcrew.records.values import as_text
 
 # Has the turn written again, with these fields in the request's body.
 Rewrite = Callable[[dict[str, Any]], Awaitable[Reply]]

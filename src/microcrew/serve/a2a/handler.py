@@ -18,8 +18,8 @@ from starlette.exceptions import HTTPException
 
 from microcrew.a2a.parts import values_of
 from microcrew.records.attachment import Attachment
-from microcrew.records.codec import jsonable
 from microcrew.records.errors import GraphError, StoreError
+from microcrew.records.values import jsonable
 from microcrew.serve.a2a.tasks import Update, as_task, ended, updates
 from microcrew.serve.answer import speakers_of
 from microcrew.serve.forms import decode_attachments

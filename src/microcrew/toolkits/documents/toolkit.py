@@ -8,8 +8,8 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from microcrew.records.codec import valid_unicode
 from microcrew.records.errors import ConfigError, ToolError, require
+from microcrew.records.values import valid_unicode
 from microcrew.toolkits.documents.listing import Listing
 from microcrew.toolkits.documents.reading import Passage
 from microcrew.toolkits.embedding import Embedder
