@@ -22,7 +22,7 @@ from typing import Any
 import pytest
 from aiohttp import web
 
-from microcrew.models.llm import LLM
+from microcrew._models.llm import LLM
 
 
 @dataclass

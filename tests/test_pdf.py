@@ -7,22 +7,22 @@ from PIL import Image
 from reportlab.pdfgen.canvas import Canvas
 
 from microcrew import ConfigError, GraphError
-from microcrew.records.pdf import page_count, page_image, page_texts
+from microcrew._attachments import pdf_page_count, pdf_page_image, pdf_page_texts
 from tests.documents import pdf
 
 
 def test_each_page_gives_its_text_and_a_scan_gives_none():
     data = pdf("Invoice 17\nTotal: 40 €", None, "Café")
-    assert page_texts(data) == ["Invoice 17\nTotal: 40 €", "", "Café"]
-    assert page_count(data) == 3
+    assert pdf_page_texts(data) == ["Invoice 17\nTotal: 40 €", "", "Café"]
+    assert pdf_page_count(data) == 3
 
 
 def test_a_word_that_is_broken_at_the_end_of_a_line_is_whole_again():
-    assert "reimbursement" in page_texts(pdf("Ask for a reim-\nbursement in time."))[0]
+    assert "reimbursement" in pdf_page_texts(pdf("Ask for a reim-\nbursement in time."))[0]
 
 
 def test_a_code_that_is_broken_at_the_end_of_a_line_keeps_its_hyphen():
-    assert "AB-CD-EF12" in page_texts(pdf("See order AB-CD-\nEF12 for more."))[0]
+    assert "AB-CD-EF12" in pdf_page_texts(pdf("See order AB-CD-\nEF12 for more."))[0]
 
 
 def test_what_was_typed_into_a_form_is_read():
@@ -33,16 +33,16 @@ def test_what_was_typed_into_a_form_is_read():
     canvas.showPage()
     canvas.showPage()
     canvas.save()
-    assert [text.split() for text in page_texts(data.getvalue())] == [["Name:", "Copper", "Kettle"], []]
+    assert [text.split() for text in pdf_page_texts(data.getvalue())] == [["Name:", "Copper", "Kettle"], []]
 
 
 def test_a_page_becomes_a_picture():
-    picture = Image.open(io.BytesIO(page_image(pdf("One", None), 2)))
+    picture = Image.open(io.BytesIO(pdf_page_image(pdf("One", None), 2)))
     assert (picture.format, picture.getpixel((500, 500))) == ("PNG", (255, 0, 0))
     assert picture.height == pytest.approx(1568, abs=1)
 
 
-@pytest.mark.parametrize("read", [page_count, page_texts, lambda data, name: page_image(data, 1, name)])
+@pytest.mark.parametrize("read", [pdf_page_count, pdf_page_texts, lambda data, name: pdf_page_image(data, 1, name)])
 def test_a_locked_or_damaged_file_is_named_with_the_cause(read):
     with pytest.raises(GraphError, match="a.pdf is locked with a password"):
         read(pdf("Secret", password="key"), "a.pdf")
@@ -54,10 +54,10 @@ def test_a_locked_or_damaged_file_is_named_with_the_cause(read):
 def test_many_threads_may_read_at_once():
     files = [pdf(*[f"File {number}"] * 10) for number in range(40)]
     with ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(page_texts, files)) == [[f"File {number}"] * 10 for number in range(40)]
+        assert list(pool.map(pdf_page_texts, files)) == [[f"File {number}"] * 10 for number in range(40)]
 
 
 def test_without_the_extra_the_error_names_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "pypdfium2", None)
     with pytest.raises(ConfigError, match=r"microcrew\[documents\]"):
-        page_texts(b"%PDF-")
+        pdf_page_texts(b"%PDF-")

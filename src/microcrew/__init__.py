@@ -3,18 +3,14 @@
 from typing import TYPE_CHECKING, Any
 
 from microcrew import events
+from microcrew._attachments import Attachment
+from microcrew._core.graph import When
+from microcrew._messages import Budget, Question, Usage
+from microcrew._models.llm import LLM
+from microcrew._sync import call_id
 from microcrew.agent import Agent, ReactAgent
-from microcrew.bridge import call_id
 from microcrew.crew import Crew
-from microcrew.graph.edges import When
-from microcrew.models.llm import LLM
-from microcrew.nodes.human import Human
-from microcrew.nodes.loop import Loop
-from microcrew.nodes.map import Map
-from microcrew.nodes.step import step
-from microcrew.records.attachment import Attachment
-from microcrew.records.calls import Budget, Question
-from microcrew.records.errors import (
+from microcrew.errors import (
     BudgetError,
     ConfigError,
     GraphError,
@@ -26,14 +22,13 @@ from microcrew.records.errors import (
     StoreError,
     ToolError,
 )
-from microcrew.records.usage import Usage
+from microcrew.nodes import Human, Loop, Map, step
 from microcrew.result import Result
-from microcrew.tools.inputs import Input
-from microcrew.tools.tool import Tool, tool
+from microcrew.tools import Input, Tool, tool
 
 if TYPE_CHECKING:
+    from microcrew._stores import Store
     from microcrew.remote import Remote
-    from microcrew.stores import Store
 
 __all__ = [
     "LLM",
@@ -69,7 +64,7 @@ __all__ = [
     "tool",
 ]
 
-_ON_FIRST_USE = {"Remote": "microcrew.remote", "Store": "microcrew.stores"}
+_ON_FIRST_USE = {"Remote": "microcrew.remote", "Store": "microcrew._stores"}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,31 +5,28 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import functools
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, Generic, overload
 
-from microcrew.engine import placeholders, prompts
-from microcrew.engine.calls import RunFunction
-from microcrew.engine.check import as_function
-from microcrew.engine.function import Function
-from microcrew.engine.react import Rejected, react
-from microcrew.engine.scope import Scope, Section, Upstream
-from microcrew.graph.node import Node
-from microcrew.graph.plan import plan_alone
-from microcrew.models.llm import LLMLike
-from microcrew.records.attachment import Attachment
-from microcrew.records.calls import Budget
-from microcrew.records.errors import GraphError, NodeError
-from microcrew.records.messages import Message, Task
-from microcrew.records.values import clip, valid_unicode
+from microcrew import _sync
+from microcrew._attachments import Attachment
+from microcrew._core import prompts
+from microcrew._core.calls import Function, RunFunction
+from microcrew._core.graph import Node, plan_alone
+from microcrew._core.react import Rejected, react
+from microcrew._core.scheduler import Scope, Section, Upstream
+from microcrew._core.trace import OutputT
+from microcrew._messages import Budget, Message, Task
+from microcrew._models.llm import LLMLike
+from microcrew._run import Inputs, Run, Sessions
+from microcrew._values import clip, valid_unicode
+from microcrew.errors import GraphError, NodeError
 from microcrew.result import Result
-from microcrew.runner import Inputs, Run, Sessions
-from microcrew.runtime.trace import OutputT
-from microcrew.tools.tool import Tool
-from microcrew.tools.toolset import by_name, listed
+from microcrew.tools import Tool, by_name, listed
 
 if TYPE_CHECKING:
-    from microcrew.engine.typed import Typed
+    from microcrew._schemas import OutputType
 
 
 class ReactAgent:
@@ -144,11 +141,11 @@ class Agent(Node, Generic[OutputT]):
 
     @output.setter
     def output(self, kind: Any) -> None:
-        self._typed: Typed | None = None
+        self._typed: OutputType | None = None
         if kind is not None and kind is not str:
-            from microcrew.engine import typed
+            from microcrew import _schemas
 
-            self._typed = typed.Typed(kind)
+            self._typed = _schemas.OutputType(kind)
 
     @property
     def context(self) -> str:
@@ -210,11 +207,11 @@ class Agent(Node, Generic[OutputT]):
             return next((value for value in values if value is not None), None)
 
         return Run(
-            plan_alone(self, llm or self.llm or lent("llm"), {**(lent("deps") or {}), **(deps or {})}),
-            self.name,
-            inputs,
+            plan=plan_alone(self, llm or self.llm or lent("llm"), {**(lent("deps") or {}), **(deps or {})}),
+            crew_name=self.name,
+            inputs=inputs,
             session=session,
-            budget=budget,
+            budget=budget or Budget(),
             store=None if session is None else lent("store"),
             sessions=self._sessions,
             handed=self._handed,
@@ -235,14 +232,14 @@ class Agent(Node, Generic[OutputT]):
     # As a node.
 
     async def execute(self, scope: Scope, upstream: Upstream) -> Any:
-        inputs = scope.environment.inputs
+        inputs = scope.group.inputs
         attachments: list[Attachment] = []
-        backstory = valid_unicode(placeholders.fill(self.backstory, inputs, attachments))
+        backstory = valid_unicode(prompts.fill_placeholders(self.backstory, inputs, attachments))
         shown = prompts.as_shown(self._notes + self._sections(scope, upstream), attachments)
         text = valid_unicode(self._task(inputs, attachments))
 
         messages = [prompts.system_message(backstory)] if backstory else []
-        messages += scope.environment.turns
+        messages += scope.group.turns
         task = Task(len(messages), shown, text, self.lesson)
         # The task comes after the context, where a small model has not yet lost sight of it.
         prompt = prompts.paragraphs(valid_unicode(prompts.context(shown)), text)
@@ -254,20 +251,20 @@ class Agent(Node, Generic[OutputT]):
 
     def _sections(self, scope: Scope, upstream: Upstream) -> tuple[Section, ...]:
         """What it is shown besides its own texts."""
-        environment = scope.environment
+        group = scope.group
         if self.sees is not None:
             sources = [source.name for source, _ in scope.plan.after]
             upstream = [output for name, output in zip(sources, upstream, strict=False) if name in self.sees]
         handed = prompts.handed_on(upstream)
         # Oldest first: a loop's upstream, its earlier rounds, then this round.
-        sections = environment.earlier + handed if scope.plan.after else handed + environment.earlier
-        if not environment.mapped:
-            environment.received[self] = sections
-        return prompts.unmentioned(scope, [placeholders.input_of(name) for name in self.placeholders()]) + sections
+        sections = group.earlier + handed if scope.plan.after else handed + group.earlier
+        if not group.mapped:
+            group.received[self] = sections
+        return prompts.unmentioned(scope, [prompts.input_of(name) for name in self.placeholders()]) + sections
 
     def _task(self, inputs: Mapping[str, Any], attachments: list[Attachment]) -> str:
-        description = placeholders.fill(self.task_description, inputs, attachments)
-        expected = placeholders.fill(self.task_expected_output, inputs, attachments)
+        description = prompts.fill_placeholders(self.task_description, inputs, attachments)
+        expected = prompts.fill_placeholders(self.task_expected_output, inputs, attachments)
         form = self._typed.form if self._typed and self.shows_form else ""
         return prompts.paragraphs(description, f"Expected output: {expected}" if expected else "", form)
 
@@ -275,7 +272,7 @@ class Agent(Node, Generic[OutputT]):
         output: Any = prompts.without_copied_tag(answer, task.context, self.backstory + task.text)
         if self._typed:
             try:
-                output = await self._typed.read(scope, output)
+                output = await scope.context.read_as(self._typed, output)
             except ValueError as error:
                 raise Rejected(str(error), malformed=True) from None
         if check := self.function():
@@ -303,7 +300,7 @@ class Agent(Node, Generic[OutputT]):
             raise GraphError(f"{self.name!r} has check={self.check!r}. Give a function of its output.")
         if self.sees is not None and not set(self.sees) <= {source.name for source in self.dependencies}:
             raise GraphError(f"{self.name!r} has sees={self.sees!r}. Give a list of the names of its dependencies.")
-        placeholders.validate(self.name, self.placeholders(), inputs)
+        prompts.check_placeholders(self.name, self.placeholders(), inputs)
         for tool in self.toolset().values():
             for name, required in tool.run_inputs.items():
                 if required and name not in inputs and name not in deps:
@@ -313,13 +310,13 @@ class Agent(Node, Generic[OutputT]):
                     )
 
     def placeholders(self) -> list[str]:
-        return placeholders.find(f"{self.backstory}\n{self.task_description}\n{self.task_expected_output}")
+        return prompts.placeholders_in(f"{self.backstory}\n{self.task_description}\n{self.task_expected_output}")
 
     def toolset(self) -> dict[str, Tool]:
         return by_name(self.tools)
 
     def function(self) -> Function | None:
-        return None if self.check is None else as_function(self.check)
+        return None if self.check is None else _check_as_function(self.check)
 
     def definition(self) -> dict[str, Any]:
         texts = ("backstory", "task_description", "task_expected_output")
@@ -332,3 +329,40 @@ class Agent(Node, Generic[OutputT]):
 
     def _answer(self, message: str) -> Any:
         return self._alone(message, None, False).run().output
+
+
+# An agent's `check=`, as a function whose verdict the journal can keep.
+
+
+def _check_as_function(check: Callable[[Any], Any]) -> Function:
+    """It gives None to accept an output, or else what the model is told."""
+
+    async def objection_async(pending: Any) -> str | None:
+        try:
+            return _objection(await pending)
+        except ValueError as error:
+            return _objection(str(error))
+
+    async def run_async(output: Any) -> str | None:
+        return await objection_async(_sync.call(check, output))
+
+    def run(output: Any) -> Any:
+        try:
+            verdict = check(output)
+        except ValueError as error:
+            verdict = str(error)
+        return objection_async(verdict) if inspect.isawaitable(verdict) else _objection(verdict)
+
+    return Function("check", run_async if inspect.iscoroutinefunction(check) else run, check=check)
+
+
+def _objection(verdict: Any) -> str | None:
+    if isinstance(verdict, str):
+        told = f"{prompts.REJECTED} {verdict}".strip()
+        return f"{told}." if told[-1].isalnum() else told
+    if verdict is not None and verdict not in (True, False):
+        raise NodeError(
+            f"its check returned a {type(verdict).__name__}, which could mean yes or no. "
+            "Return True or None to accept, and False or a text to send the answer back."
+        )
+    return None if verdict is None or verdict else prompts.REJECTED

@@ -7,32 +7,29 @@ import pkgutil
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, Unpack
 
-from microcrew import views
+from microcrew._core.graph import Group, Node, make_plan, open_groups
+from microcrew._core.scheduler import Output, Scope, Upstream, run_members
+from microcrew._messages import Budget, Question
+from microcrew._models.llm import LLMLike
+from microcrew._run import HandOvers, Inputs, Run, Sessions
+from microcrew._sync import in_notebook
 from microcrew.agent import Agent
-from microcrew.engine.scheduler import run_members
-from microcrew.engine.scope import Output, Scope, Upstream
-from microcrew.graph.edges import open_groups
-from microcrew.graph.node import Group, Node
-from microcrew.graph.plan import make_plan
-from microcrew.models.llm import LLMLike
-from microcrew.records.calls import Budget, Question
-from microcrew.records.errors import ConfigError
-from microcrew.records.events import Event
+from microcrew.errors import ConfigError
+from microcrew.events import Event
 from microcrew.result import Result
-from microcrew.runner import HandOvers, Inputs, Run, Sessions
 
 if TYPE_CHECKING:
     import graphviz
 
-    from microcrew.stores import Store
+    from microcrew._stores import Store
 
 # The functions that make a crew of a file. They build on `Crew`, so they go by name.
-LOADERS = {"yaml": "microcrew.spec:load_crew", "crewai": "microcrew.interop:from_crewai"}
+LOADERS = {"yaml": "microcrew.spec:load_crew", "crewai": "microcrew._crewai:from_crewai"}
 
 _results_in_notebook: dict[str, Result] = {}  # each crew's latest, by name, to outlast its cell being run again
 
 
-class RunOptions(TypedDict, total=False):
+class RunArguments(TypedDict, total=False):
     """The keyword arguments of `Crew.run`."""
 
     run_id: str | None
@@ -110,7 +107,7 @@ class Crew(Group):
     def last_result(self, result: Result | None) -> None:
         self._last_result = result
         _results_in_notebook.pop(self._stored_name, None)
-        if result and views.in_notebook():
+        if result and in_notebook():
             _results_in_notebook[self._stored_name] = result
 
     @property
@@ -132,7 +129,7 @@ class Crew(Group):
         """The graph as a picture, which shows in a notebook and can `render()` to a file."""
         from microcrew.views.plot import draw
 
-        return draw(make_plan(self).sketch())
+        return draw(make_plan(self).outline())
 
     def run(
         self,
@@ -167,25 +164,25 @@ class Crew(Group):
             inputs, **resumed, session=session, engine=engine, deps=deps, llm=llm, budget=budget
         ).run()
 
-    async def arun(self, inputs: Inputs = None, **options: Unpack[RunOptions]) -> Result:
+    async def arun(self, inputs: Inputs = None, **options: Unpack[RunArguments]) -> Result:
         """`run`, on the caller's event loop."""
         return await self.prepare_run(inputs, **options).arun()
 
-    def stream(self, inputs: Inputs = None, **options: Unpack[RunOptions]) -> Generator[Event, None, None]:
+    def stream(self, inputs: Inputs = None, **options: Unpack[RunArguments]) -> Generator[Event, None, None]:
         """The run's events, down to text deltas. The last has the `result`. Leaving early cancels the run."""
         return self.prepare_run(inputs, **options).stream()
 
-    def astream(self, inputs: Inputs = None, **options: Unpack[RunOptions]) -> AsyncGenerator[Event, None]:
+    def astream(self, inputs: Inputs = None, **options: Unpack[RunArguments]) -> AsyncGenerator[Event, None]:
         """`stream`, on the caller's event loop."""
         return self.prepare_run(inputs, **options).astream()
 
-    def prepare_run(self, inputs: Inputs = None, **options: Unpack[RunOptions]) -> Run:
+    def prepare_run(self, inputs: Inputs = None, **options: Unpack[RunArguments]) -> Run:
         """A run that has not started. A service changes its settings first, and leaves the crew's as they are."""
-        given: dict[str, Any] = dict(options)
+        given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         if given.get("engine") and given.get("deps"):
             raise ConfigError("deps never leave their process. Give them to the crew that the workers load.")
         plan = make_plan(self, given.pop("llm", None), given.pop("deps", None))
-        given["budget"] = given.get("budget") or self.budget
+        given.setdefault("budget", self.budget or Budget())
 
         def keep(result: Result, received: HandOvers) -> None:
             self.last_result = result
@@ -194,9 +191,9 @@ class Crew(Group):
                     member.node._handed = received.get(member.node, ())
 
         return Run(
-            plan,
-            self._stored_name,
-            inputs,
+            plan=plan,
+            crew_name=self._stored_name,
+            inputs=inputs,
             **given,
             max_concurrency=self.max_concurrency,
             store=self.store,

@@ -7,17 +7,17 @@ import json
 import re
 from typing import Any, Literal
 
-from microcrew.bridge import call_id
-from microcrew.engine import prompts
-from microcrew.engine.calls import AskPerson, RunTool
-from microcrew.engine.scope import Scope, Upstream
-from microcrew.graph.node import Node
-from microcrew.models import transport
-from microcrew.records.attachment import Attachment
-from microcrew.records.errors import ConfigError, NodeError, describe, require
-from microcrew.records.events import ToolStarted
-from microcrew.records.values import as_text, clip, is_secret, jsonable, with_attachments
-from microcrew.tools.tool import Tool
+from microcrew._attachments import Attachment
+from microcrew._core import prompts
+from microcrew._core.calls import AskPerson, RunTool
+from microcrew._core.graph import Node
+from microcrew._core.scheduler import Scope, Upstream
+from microcrew._models import transport
+from microcrew._sync import call_id
+from microcrew._values import as_text, clip, is_secret, jsonable, with_attachments
+from microcrew.errors import ConfigError, NodeError, describe, require
+from microcrew.events import ToolStarted
+from microcrew.tools import Tool
 
 HOPS_HEADER = "Microcrew-Hops"
 hops = contextvars.ContextVar("hops", default=0)  # how many calls between services led to this run
@@ -64,14 +64,14 @@ class Remote(Node):
         return {"timeout": self.timeout}
 
     async def execute(self, scope: Scope, upstream: Upstream) -> Any:
-        history = [{"role": turn.role, "content": turn.content} for turn in scope.environment.turns]
+        history = [{"role": turn.role, "content": turn.content} for turn in scope.group.turns]
         run = await self._call(scope, 1, {"inputs": jsonable(_inputs(scope, upstream)), "history": history})
         calls = 1
         while run["status"] == "paused":
             question, calls = run["questions"][0], calls + 1
             async with scope.slot.lent():
                 answer = await scope.perform(
-                    AskPerson(scope.path, question["text"], question["approval"], scope.environment.row)
+                    AskPerson(scope.path, question["text"], question["approval"], scope.group.row)
                 )
             run = await self._call(scope, calls, {"run_id": run["run_id"], "answers": {question["id"]: answer}})
         return with_attachments(run["output"])
@@ -81,7 +81,7 @@ class Remote(Node):
         scope.emit(ToolStarted, use.id, use.name, use.arguments)
         result = await scope.perform(use)
         if result.failed:
-            scope.world.retract(scope.path)  # so that a resumed run calls again
+            scope.context.journal.retract(scope.path)  # so that a resumed run calls again
             raise NodeError(result.text.removeprefix("Error: "))
         return json.loads(result.text)
 
@@ -104,7 +104,7 @@ class Remote(Node):
             ) from None
 
     async def _send_by_a2a(self, body: dict[str, Any]) -> Any:
-        from microcrew.a2a.client import send
+        from microcrew._a2a import send
 
         said = list(body["answers"].values()) if "answers" in body else _as_one_message(body)
         try:
@@ -142,10 +142,10 @@ def _inputs(scope: Scope, upstream: Upstream) -> dict[str, Any]:
     for place, (_, whens) in enumerate(scope.plan.after):
         if whens and not any(callable(when.test) for when in whens):
             outputs[place] = None  # an output that only chose this node, by equalling a value, says nothing to it
-    sections = prompts.unmentioned(scope) + prompts.handed_on(outputs) + scope.environment.earlier
+    sections = prompts.unmentioned(scope) + prompts.handed_on(outputs) + scope.group.earlier
     attachments: list[Attachment] = []
     shown = prompts.as_shown(sections, attachments)
-    inputs = {name: value for name, value in scope.environment.inputs.items() if not is_secret(value)}
+    inputs = {name: value for name, value in scope.group.inputs.items() if not is_secret(value)}
     if shown:
         inputs["message"] = prompts.context(shown) if len(shown) > 1 else shown[0][1]
     if attachments:

@@ -7,15 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, overload
 
-from microcrew.records.calls import Question
-from microcrew.records.errors import RunError
-from microcrew.records.events import RunFinished, Status
-from microcrew.records.sketch import Sketch
-from microcrew.records.usage import Usage
-from microcrew.records.values import as_text
-from microcrew.runtime.inputs import RunInputs
-from microcrew.runtime.journal import Recorded
-from microcrew.runtime.trace import NodeResult, OutputT, Trace
+from microcrew._core.context import RunStart
+from microcrew._core.journal import Journal
+from microcrew._core.trace import NodeResult, OutputT, Trace
+from microcrew._messages import Outline, Question, Usage
+from microcrew._values import as_text
+from microcrew.errors import RunError
+from microcrew.events import RunFinished, Status
 
 if TYPE_CHECKING:
     import graphviz
@@ -34,7 +32,7 @@ class Result:
     """
 
     def __init__(
-        self, trace: Trace, crew_name: str, inputs: RunInputs, recorded: Recorded, cause: Exception | None
+        self, trace: Trace, crew_name: str, start: RunStart, journal: Journal, cause: Exception | None
     ) -> None:
         end = trace.events.latest[-1]
         assert isinstance(end, RunFinished)
@@ -46,7 +44,7 @@ class Result:
         self.error: str = end.error
         self.questions: list[Question] = list(end.questions)
         self._output, self._trace, self._cause = end.output, trace, cause
-        self._crew_name, self._inputs, self._recorded = crew_name, inputs, recorded  # what `resume=` needs
+        self._crew_name, self._start, self._journal = crew_name, start, journal  # what `resume=` needs
 
     @property
     def output(self) -> Any:
@@ -69,7 +67,7 @@ class Result:
             raise KeyError(f"The run has no node {name!r}. It has: {', '.join(list(self)[:30])}.")
         least = min(map(_crews_around, chains))
         nearest = [chain for chain in chains if _crews_around(chain) == least]
-        if len(nearest) > 1 and not any(sketch.kind == "meta" for sketch in chains[0]):
+        if len(nearest) > 1 and not any(outline.kind == "meta" for outline in chains[0]):
             raise KeyError(f"Several crews have a node {own!r}. Say which: result[{chains[0][0].name!r}, {own!r}].")
         return self._trace.result(nearest[-1])
 
@@ -106,5 +104,5 @@ class Result:
         return self.error or "The run was cancelled. What is done is kept: pass this result as resume= to go on."
 
 
-def _crews_around(chain: tuple[Sketch, ...]) -> int:
-    return sum(sketch.kind == "crew" for sketch in chain[:-1])
+def _crews_around(chain: tuple[Outline, ...]) -> int:
+    return sum(outline.kind == "crew" for outline in chain[:-1])

@@ -23,8 +23,8 @@ from microcrew import (
     step,
     tool,
 )
+from microcrew.errors import ModelUnavailable
 from microcrew.evals import aevaluate, evaluate, rubric
-from microcrew.records.errors import ModelUnavailable
 from microcrew.testing import ScriptedLLM, call
 
 CASES = [{"word": word, "expected": word.upper()} for word in ("ant", "bee", "cat", "dog")]

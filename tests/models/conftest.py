@@ -1,7 +1,7 @@
 import pytest
 
 from microcrew import Agent, Crew, RunError
-from microcrew.models import client
+from microcrew._models import retry
 from tests.models.services import RULES, refusal
 
 
@@ -70,4 +70,4 @@ def at(model_server):
 
 @pytest.fixture(autouse=True)
 def short_backoff(monkeypatch):
-    monkeypatch.setattr(client, "BACKOFF", 0.0001)
+    monkeypatch.setattr(retry, "BACKOFF", 0.0001)

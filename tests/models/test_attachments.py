@@ -3,7 +3,7 @@
 import pytest
 
 from microcrew import Agent, Attachment, Crew, RunError
-from microcrew.models import local
+from microcrew._models import local
 from tests.documents import pdf, picture
 from tests.model_server import Say, error, tool_call
 from tests.models.services import objects_in

@@ -7,9 +7,9 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from microcrew.models import formats
-from microcrew.records.errors import ModelUnavailable
-from microcrew.records.values import jsonable
+from microcrew._models import formats
+from microcrew._values import jsonable
+from microcrew.errors import ModelUnavailable
 from tests.model_server import Raw, Say, error, schema_of, tool_call
 
 PATHS = {

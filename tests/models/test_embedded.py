@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from microcrew import LLM, Agent, Crew, MicrocrewError, Tool
-from microcrew.models import local
+from microcrew._models import local
 
 TINY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -55,7 +55,7 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
 
 @pytest.mark.model
 def test_two_processes_convert_once_and_the_model_makes_sense(tmp_path):
-    code = f"from microcrew.models.local import model_file; print(model_file({TINY!r}))"
+    code = f"from microcrew._models.local import model_file; print(model_file({TINY!r}))"
     both = [python(code, MICROCREW_CACHE=str(tmp_path)) for _ in range(2)]
     paths, notes = zip(*(process.communicate() for process in both), strict=True)
     assert paths[0] == paths[1]

@@ -3,8 +3,8 @@ from typing import Literal
 import pytest
 
 from microcrew import LLM, Agent, Budget, Crew, RunError, tool
+from microcrew._models import local
 from microcrew.meta import MetaAgent
-from microcrew.models import local
 from microcrew.toolkits import ask_user
 from tests.model_server import Say
 

@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from microcrew.models.deltas import Deltas
-from microcrew.models.written_calls import tidy
-from microcrew.records.messages import Message, ModelRequest, ToolSpec
+from microcrew._messages import Message, ModelRequest, ToolSpec
+from microcrew._models.replies import Deltas, normalised
 from tests.model_server import Call, Raw, Say, tool_call
 
 CALL = '{"name": "add", "arguments": {"a": 1, "b": 2}}'
@@ -187,14 +186,14 @@ def test_deltas_add_up_to_the_answer_however_the_reply_is_split(reasoning, answe
     deltas = Deltas(pieces.append, has_tools=True)
     for start in range(0, len(text), step):
         deltas.feed(text[start : start + step])
-    content = tidy(Message("assistant", text), ModelRequest((), (), (ToolSpec("add", "", {}),))).content
+    content = normalised(Message("assistant", text), ModelRequest((), (), (ToolSpec("add", "", {}),))).content
     deltas.finish(content)
     assert "".join(pieces) == content and "Secret" not in content
 
 
 def test_of_the_embedded_models_guided_replies_only_the_answer_is_streamed(at, monkeypatch):
     service = at(streamed=True)
-    monkeypatch.setattr("microcrew.models.local.start", lambda model: (service.server.url, "key"))
+    monkeypatch.setattr("microcrew._models.local.start", lambda model: (service.server.url, "key"))
     replies = 'Need: the sum.\nTool: add {"a": 1, "b": 2}', "Need: nothing more.\nTool: none\nIt is 3."
     assert service.run(*replies, tools=service.add, llm="local").output == "It is 3."
     assert [event.text for event in service.of("text_delta")] == ["It", " is", " 3."]

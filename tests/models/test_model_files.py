@@ -8,7 +8,7 @@ import pytest
 from huggingface_hub import constants, file_download
 
 from microcrew import MicrocrewError
-from microcrew.models.local import convert, model_file
+from microcrew._models.local import convert, model_file
 
 READY = "ggml-org/SmolLM3-3B-GGUF/SmolLM3-Q4_K_M.gguf"
 SMOLLM3 = {"model_type": "smollm3", "vocab_size": 128256}

@@ -6,7 +6,7 @@ from typing import Literal
 import pytest
 
 from microcrew import LLM, Agent, Crew, RunError
-from microcrew.models import local
+from microcrew._models import local
 from tests.models.ollama_server import ollama_server
 
 pytestmark = [pytest.mark.model, pytest.mark.timeout(600), pytest.mark.xdist_group("ollama")]

@@ -10,8 +10,8 @@ import pytest
 
 from benchmarks.pacing import Bucket
 from microcrew import Agent, Crew
-from microcrew.models import client
-from microcrew.models.pacing import seconds
+from microcrew._models import retry
+from microcrew._models.pacing import seconds
 from tests.model_server import Say, error
 
 
@@ -108,7 +108,7 @@ def test_nobody_waits_for_a_daily_limit_a_full_bucket_or_nonsense(model_server, 
 
 
 def test_a_service_that_always_refuses_is_given_up_on(at, monkeypatch):
-    monkeypatch.setitem(client.RETRIES, "limited", 3)
+    monkeypatch.setitem(retry.RETRIES, "limited", 3)
     assert "Slow down (4 tries)" in at().run(lambda _: error(429, "Slow down.", {"retry-after": "0"})).error
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from microcrew import ModelTimeout, tool
-from microcrew.models import client
+from microcrew._models import retry
 from tests.model_server import Raw, Say, error, tool_call
 
 CALL = '{"name": "add", "arguments": {"a": 1, "b": 2}}'
@@ -210,7 +210,7 @@ def test_a_passing_fault_repeats_the_request_and_not_the_tool(service, reply):
 def test_retries_back_off_for_about_fifteen_seconds_and_then_give_up(service):
     result = service.run(lambda _: error(503, "Down for repairs."))
     assert "Clerk" in result.error and "test-model answered 503: Down for repairs (7 tries)" in result.error
-    assert 12 < sum(event.seconds for event in service.of("retrying")) * 0.25 / client.BACKOFF < 18
+    assert 12 < sum(event.seconds for event in service.of("retrying")) * 0.25 / retry.BACKOFF < 18
 
 
 def test_a_silent_server_is_a_typed_error_and_is_not_asked_again(service):

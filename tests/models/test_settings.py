@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from microcrew import LLM, ConfigError
-from microcrew.models import changes
-from microcrew.models.client import Models
-from microcrew.models.providers import PROVIDERS, Provider, ollama_url
+from microcrew._models import providers
+from microcrew._models.client import ModelClient
+from microcrew._models.providers import PROVIDERS, Provider, ollama_url
 from tests.model_server import error, tool_call
 
 
@@ -56,7 +56,7 @@ def test_a_providers_variables_are_read_at_each_run(at, monkeypatch, llm, key, a
 )
 def test_bedrocks_address_is_made_from_the_region(monkeypatch, model, endpoint):
     monkeypatch.setenv("AWS_REGION", "eu-west-1")
-    (route,) = Models().chain(f"bedrock:{model}")  # and no run, which would reach Bedrock
+    (route,) = ModelClient().chain(f"bedrock:{model}")  # and no run, which would reach Bedrock
     assert route.address.endpoint == f"https://bedrock-runtime.eu-west-1.amazonaws.com/openai/v1/{endpoint}"
     assert route.model == model
 
@@ -67,12 +67,12 @@ def test_bedrocks_address_is_made_from_the_region(monkeypatch, model, endpoint):
 )
 def test_a_variable_that_a_provider_needs_is_named(llm, lacking):
     with pytest.raises(ConfigError, match=lacking):
-        Models().check([llm])
+        ModelClient().check([llm])
 
 
 def test_a_provider_is_added_by_one_row(at, monkeypatch):
     service = at()
-    row = Provider("acme", service.server.url, key_variables=("ACME_API_KEY",), habits=(changes.NO_SYSTEM,))
+    row = Provider("acme", service.server.url, key_variables=("ACME_API_KEY",), habits=(providers.NO_SYSTEM,))
     monkeypatch.setitem(PROVIDERS, row.name, row)
     with pytest.raises(ConfigError, match="ACME_API_KEY"):
         service.run(llm="acme:large")
@@ -140,7 +140,7 @@ def test_an_unknown_prefix_is_refused_before_any_request_even_in_a_list(at, defa
 def test_another_providers_model_is_not_sent_to_groq_itself(monkeypatch, name):
     monkeypatch.setenv("GROQ_API_KEY", "a-key")
     with pytest.raises(ConfigError, match=f'nothing was sent.*did you mean "{BARE[name]}"'):
-        Models().check([name])  # and no run, which would reach Groq if this failed
+        ModelClient().check([name])  # and no run, which would reach Groq if this failed
 
 
 @pytest.mark.parametrize("name", ["groq/compound", "openai/gpt-oss-20b", "qwen/qwen3-32b", "groq:gpt-4o"])

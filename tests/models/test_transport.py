@@ -11,7 +11,7 @@ import pytest
 import trustme
 
 from microcrew import Agent, Crew
-from microcrew.models import transport as module
+from microcrew._models import transport as module
 from tests.model_server import ModelServer, Raw, error, render
 
 
@@ -107,7 +107,7 @@ def test_the_proxy_variables_are_honoured_at_each_run(transport, proxy, monkeypa
 def test_a_model_on_this_machine_is_never_proxied(at, proxy, monkeypatch):
     service = at("ollama")
     assert service.run("Direct").output == "Direct"
-    monkeypatch.setattr("microcrew.models.local.start", lambda model: (service.server.url, "key"))
+    monkeypatch.setattr("microcrew._models.local.start", lambda model: (service.server.url, "key"))
     assert service.run("Direct", llm="local").output == "Direct"
 
 

@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from microcrew.serve import create_app, ledger, replicas
+from microcrew.serve import create_app, jobs, service
 from tests.serve.serving import served
 
 
@@ -20,6 +20,6 @@ def store(request, tmp_path):
 @pytest.fixture
 def brisk(monkeypatch):
     """Replicas look at the store more often than they do in use."""
-    monkeypatch.setattr(ledger, "POLL", 0.02)
-    monkeypatch.setattr(replicas, "POLL", 0.02)
-    monkeypatch.setattr(replicas, "SWEEP", 0.1)
+    monkeypatch.setattr(jobs, "POLL", 0.02)
+    monkeypatch.setattr(service, "POLL", 0.02)
+    monkeypatch.setattr(service, "SWEEP", 0.1)

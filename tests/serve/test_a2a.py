@@ -19,7 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from microcrew import Agent, Attachment, Crew, Input, ModelError, step
-from microcrew.a2a.parts import as_parts, values_of
+from microcrew._a2a import as_parts, values_of
 from microcrew.serve import create_app, service
 from microcrew.testing import ScriptedLLM, call
 from tests.documents import picture

@@ -15,8 +15,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from microcrew import Agent, Crew, Loop, Map, Store, StoreError
+from microcrew._attachments import Attachment
 from microcrew.events import Notice, RunFinished, TextDelta
-from microcrew.records.attachment import Attachment
 from microcrew.testing import ScriptedLLM
 from tests import documents
 

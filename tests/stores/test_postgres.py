@@ -60,8 +60,8 @@ def test_many_stores_of_one_process_share_their_connections(postgres):
 
 
 def test_a_wait_for_a_free_connection_is_not_taken_for_an_outage(postgres, monkeypatch, caplog):
-    monkeypatch.setattr("microcrew.stores.postgres.MAX_CONNECTIONS", 2)
-    monkeypatch.setattr("microcrew.stores.postgres.GRACE", 0)
+    monkeypatch.setattr("microcrew._stores.postgres.MAX_CONNECTIONS", 2)
+    monkeypatch.setattr("microcrew._stores.postgres.GRACE", 0)
     with Store(postgres) as store, ThreadPoolExecutor(4) as threads:
         store.runs()
         caplog.clear()

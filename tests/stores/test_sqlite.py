@@ -74,7 +74,7 @@ def sql(path, statement):
 
 @pytest.mark.parametrize("mode", ["WAL", "DELETE"])
 def test_a_tool_may_open_the_stores_files_and_a_kill_still_loses_nothing(path, mode, monkeypatch):
-    monkeypatch.setattr("microcrew.stores.sqlite.JOURNAL_MODE", mode)
+    monkeypatch.setattr("microcrew._stores.sqlite.JOURNAL_MODE", mode)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen([sys.executable, "-c", READER, path, mode], **pipes) as process:
         try:

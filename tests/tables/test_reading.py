@@ -1,7 +1,7 @@
 import pytest
 
 from microcrew import ConfigError
-from microcrew.tables.reading import read_rows
+from microcrew._tables.reading import read_rows
 
 ROWS = [{"name": "Zoë", "message": "It’s late,\nand  cold"}, {"name": "Li", "message": ""}]
 

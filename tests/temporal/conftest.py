@@ -48,4 +48,4 @@ def engine_for(request):
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Maps of more than three items are split, so that few items show what thousands do."""
-    monkeypatch.setattr("microcrew.temporal.runtime.CHUNK", 3)
+    monkeypatch.setattr("microcrew.temporal.workflow.CHUNK", 3)

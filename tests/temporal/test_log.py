@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from microcrew.events import NodeStarted
-from microcrew.temporal.log import Log, Reader
-from microcrew.temporal.values import Values
+from microcrew.temporal.mailbox import Log, Reader
+from microcrew.temporal.payloads import Values
 
 
 @given(st.lists(st.permutations("aabcde"), min_size=1), st.data())

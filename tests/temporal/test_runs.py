@@ -13,7 +13,7 @@ import pytest
 import trustme
 
 from microcrew import LLM, Agent, ConfigError, Crew, GraphError, Map, RunError, step
-from microcrew.graph.plan import make_plan
+from microcrew._core.graph import make_plan
 from microcrew.temporal import work
 from microcrew.temporal.connection import connect
 from microcrew.temporal.definition import Definition

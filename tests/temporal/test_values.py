@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, Field, PlainSerializer, PlainValidator, SecretStr
 
 from microcrew import ConfigError, ModelTimeout, NodeError
-from microcrew.records.errors import describe
-from microcrew.temporal.values import Values
+from microcrew.errors import describe
+from microcrew.temporal.payloads import Values
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ import pytest
 from microcrew import ConfigError, Crew, StoreError, ToolError, step
 from microcrew.testing import ScriptedLLM, call
 from microcrew.toolkits import Documents, Tasks
-from microcrew.toolkits.documents import Passage, index, listing
+from microcrew.toolkits.documents import Passage, index, reading
 from microcrew.toolkits.embedding import Embedder
 from tests.documents import pdf, word
 
@@ -151,7 +151,7 @@ def test_a_resumed_run_gets_a_steps_passages_back_without_a_search(holding, fold
 
 def test_a_large_folder_never_answers_from_a_changed_file_or_misses_a_new_one(holding, monkeypatch):
     for name, value in {"LARGE": 0, "TRUSTED": 10**9, "MAX_TRUST": 100}.items():
-        monkeypatch.setattr(listing, name, value)
+        monkeypatch.setattr(reading, name, value)
     documents = holding({"a.txt": "The fee is 10 euros."})
     documents.search("fee")
     holding({"a.txt": "The fee is 200 euros."})

@@ -6,7 +6,7 @@ import pytest
 import webencodings
 
 from microcrew.toolkits import Email
-from microcrew.toolkits.charsets import codec_for
+from microcrew.toolkits.text import codec_for
 from tests.mail_server import mail_server
 
 

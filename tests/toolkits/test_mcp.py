@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from microcrew import Agent, ConfigError, Crew, ToolError
-from microcrew.records.attachment import Attachment
+from microcrew._attachments import Attachment
 from microcrew.testing import ScriptedLLM, call
 from microcrew.toolkits import MCP
 from tests.documents import pdf

@@ -8,8 +8,8 @@ import graphviz
 import pytest
 
 from microcrew import Agent, Crew, Human, Loop, Map, RunError, When, step
-from microcrew.records.errors import ConfigError
-from microcrew.records.sketch import Sketch
+from microcrew._messages import Outline
+from microcrew.errors import ConfigError
 from microcrew.testing import ScriptedLLM
 from microcrew.views.plot import draw
 
@@ -105,8 +105,8 @@ def test_a_person_and_a_kind_that_the_views_do_not_know_say_what_they_are():
     with Crew() as crew:
         Human("Editor", "Is it good?")
     assert shapes(crew.plot(), "node") == [["Editor", "human"]]
-    members = (Sketch("Nap", "sleep", note="2 s"), Sketch("Best", "race", members=(Sketch("Runner", "agent"),)))
-    picture = draw(Sketch("crew", "crew", members=members))
+    members = (Outline("Nap", "sleep", note="2 s"), Outline("Best", "race", members=(Outline("Runner", "agent"),)))
+    picture = draw(Outline("crew", "crew", members=members))
     assert ["Nap", "sleep · 2 s"] in shapes(picture, "node")
     assert shapes(picture, "cluster") == [["Best", "race"]]
 
@@ -140,9 +140,9 @@ def test_conditions_are_labelled_and_groups_are_boxes_and_a_loop_has_its_way_bac
 
 
 def test_the_crews_that_a_node_planned_are_boxes_one_after_another(renderer):
-    work = (Sketch("Worker", "agent"),)
-    plans = (Sketch("plan 1", "crew", members=work), Sketch("plan 2", "crew", (("plan 1", None),), members=work))
-    picture = draw(Sketch("crew", "crew", members=(Sketch("Meta", "meta", members=plans),)))
+    work = (Outline("Worker", "agent"),)
+    plans = (Outline("plan 1", "crew", members=work), Outline("plan 2", "crew", (("plan 1", None),), members=work))
+    picture = draw(Outline("crew", "crew", members=(Outline("Meta", "meta", members=plans),)))
     assert len(shapes(picture, "cluster")) == 3
     assert [(edge["ltail"], edge["lhead"]) for edge in edges(picture).values()] == [
         ("cluster_plan 1", "cluster_plan 2")
@@ -185,10 +185,10 @@ def random_sketch(rng, name, names, depth=0):
         names.append(own)
         if depth < 2 and rng.random() < 0.35:
             inside = random_sketch(rng, own, names, depth + 1).members
-            members.append(Sketch(own, rng.choice(["loop", "map", "crew"]), after, members=inside))
+            members.append(Outline(own, rng.choice(["loop", "map", "crew"]), after, members=inside))
         else:
-            members.append(Sketch(own, rng.choice(["agent", "step"]), after))
-    return Sketch(name, "crew", members=tuple(members))
+            members.append(Outline(own, rng.choice(["agent", "step"]), after))
+    return Outline(name, "crew", members=tuple(members))
 
 
 @pytest.mark.parametrize("seed", range(8))

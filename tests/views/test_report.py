@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 from microcrew import Agent, Attachment, Crew, Human, Loop, Map, RunError, events, step, tool
-from microcrew.engine.calls import AskModel
-from microcrew.graph.node import Node
-from microcrew.records.messages import Message
-from microcrew.runtime.trace import Trace
-from microcrew.stores import Store
+from microcrew._core.calls import AskModel
+from microcrew._core.graph import Node
+from microcrew._core.trace import Trace
+from microcrew._messages import Message
+from microcrew._stores import Store
 from microcrew.testing import ScriptedLLM, call
 from microcrew.views.report import write_report
 from tests.browser import page  # noqa: F401

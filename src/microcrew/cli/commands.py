@@ -5,17 +5,19 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import shlex
 import sys
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from microcrew import Budget, Crew
+from microcrew._core.graph import Node
+from microcrew._core.trace import Trace
+from microcrew._stores import Store, is_address
 from microcrew.cli.output import give, tell
-from microcrew.graph.node import Node
-from microcrew.records.errors import ConfigError
-from microcrew.runtime.trace import Trace
-from microcrew.stores import Store, is_address
+from microcrew.errors import ConfigError
 from microcrew.views.words import columns, spent
 
 
@@ -114,3 +116,34 @@ def _existing_store(args: argparse.Namespace) -> Store:
     if not (path := Path(args.store).expanduser()).is_file() or not path.stat().st_size:
         raise ConfigError(f"There is no store at {path}. Name one with --store; `microcrew run --store` makes it.")
     return Store(path)
+
+
+# `microcrew import`: a CrewAI project, written as our own YAML.
+
+
+def import_(args: argparse.Namespace) -> None:
+    from microcrew._crewai import Unassigned, crewai_as_yaml
+
+    if args.output and args.output.exists():
+        raise ConfigError(f"{args.output} is there already. Delete it, or name another file.")
+    try:
+        text, left = crewai_as_yaml(_source(args.source), dict(args.assign))
+    except Unassigned as error:
+        flags = " ".join(f"--assign {shlex.quote(f'{task}={agent}')}" for task, agent in error.assign.items())
+        raise ConfigError(f"{error.problem}\n  {flags}") from None
+    if args.output:
+        args.output.write_text(text, encoding="utf-8")
+    give(args, str(args.output or text.rstrip("\n")))
+    if left:
+        tell("\n- ".join(["Left to do by hand:", *left]))
+
+
+def _source(source: str) -> Any:
+    from microcrew.spec.names import find_code
+
+    if Path(source).exists() and not source.endswith(".py"):
+        return source
+    if ":" not in source:
+        raise ConfigError(f"{source!r} is no folder. Name a project's folder, or a crewai.Crew as file.py:name.")
+    found = find_code(source, Path.cwd())
+    return found().crew() if isinstance(found, type) and hasattr(found, "crew") else found  # a @CrewBase class

@@ -10,24 +10,23 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from microcrew import bridge, views
+from microcrew import _sync, views
+from microcrew._core.scheduler import numbered
+from microcrew._messages import Budget, Question
+from microcrew._stores.migrations import content_in_format_2
+from microcrew._tables.each import RowRun, prepare_rows, split_rows
+from microcrew._tables.reading import read_file
 from microcrew.agent import Agent
 from microcrew.crew import Crew
-from microcrew.each import RowRun, prepare_rows, split_rows
+from microcrew.errors import ConfigError, NodeError, RunError, StoreError, describe
 from microcrew.evals.cases import Case, Sample, ScoresByCase
 from microcrew.evals.evaluation import Evaluation
-from microcrew.evals.rubrics import Rubric
-from microcrew.evals.scores import EXPECTED, Score, as_number, by_name, equals_expected
-from microcrew.nodes.map import numbered
-from microcrew.records.calls import Budget, Question
-from microcrew.records.errors import ConfigError, NodeError, RunError, StoreError, describe
+from microcrew.evals.scores import EXPECTED, Rubric, Score, as_number, by_name, equals_expected
 from microcrew.result import Result
-from microcrew.stores.migrations import content_in_format_2
-from microcrew.tables.files import read_file
-from microcrew.views.terminal import Terminal
+from microcrew.views.console import Terminal
 
 if TYPE_CHECKING:
-    from microcrew.stores import Store
+    from microcrew._stores import Store
 
 Cases = Iterable[Mapping[str, Any]] | str | os.PathLike[str]
 Scores = Score | Mapping[str, Score] | None
@@ -104,14 +103,14 @@ class Job:
         self.run = run = prepare_rows(crew, rows, "cases", tolerate=1.0, then=list(self.judges.values()))
         run.resume = resume.result if isinstance(resume, Evaluation) else resume
         run.store, run.budget, run.verbose = store or run.store, budget or run.budget, verbose
-        run.run_id = f"eval-{run.crew_name}" if run.store else None
+        run.run_id = f"eval-{run.crew_name}" if run.store else ""
         self._person, run.on_question = run.on_question, self._answer
 
     def evaluate(self) -> Evaluation:
         with self._resumable():
             with suppress(RunError):
                 self.run.run()
-            return bridge.wait(self._scored)
+            return _sync.wait(self._scored)
 
     async def aevaluate(self) -> Evaluation:
         with self._resumable():
@@ -166,7 +165,7 @@ class Job:
                     scores[name] = float(verdict.met)
                     reasons.append(verdict.reason)
                 else:
-                    scores[name] = as_number(await bridge.call(score, result, dict(case)))
+                    scores[name] = as_number(await _sync.call(score, result, dict(case)))
             except Exception as error:
                 errors.append(f"The score {name!r} failed: {describe(error)}")
         return Sample(result, row.trace, scores, "\n".join(errors), "\n".join(reasons))
@@ -179,7 +178,7 @@ class Job:
 
 def _swap_scores(place: Store | str | os.PathLike[str], evaluation: Evaluation) -> ScoresByCase:
     """The scores that the store held for these cases. Those of a finished evaluation take their place."""
-    from microcrew.stores import Store
+    from microcrew._stores import Store
 
     earlier = {}
     with suppress(StoreError), ExitStack() as stack:  # a store that fails now must not lose the evaluation

@@ -15,10 +15,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from microcrew import bridge
-from microcrew.meta.sandbox import MAX_OUTPUT, PRELUDE, program, read_output
-from microcrew.meta.source import Source
-from microcrew.records.errors import ToolError
+from microcrew import _sync
+from microcrew.errors import ToolError
+from microcrew.meta.sandbox import MAX_OUTPUT, PRELUDE, Source, program, read_output
 
 PACKAGE = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_-]{0,98}[A-Za-z0-9])?")  # with no dot, which pip may take for a file
 INSTALL_SECONDS = 600
@@ -79,7 +78,7 @@ class Venv:
 
     async def _python(self, arguments: list[str], folder: str, passed: re.Pattern[str], seconds: float) -> None:
         env = {"HOME": folder} | {name: value for name, value in os.environ.items() if passed.fullmatch(name)}
-        python, pipe, null = await bridge.call(self._interpreter), subprocess.PIPE, subprocess.DEVNULL
+        python, pipe, null = await _sync.call(self._interpreter), subprocess.PIPE, subprocess.DEVNULL
         process = await asyncio.create_subprocess_exec(
             python, "-I", *arguments, cwd=folder, env=env, stdin=null, stdout=null, stderr=pipe, start_new_session=True
         )

@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from microcrew.crew import Crew
-from microcrew.records.errors import ConfigError, require
+from microcrew.errors import ConfigError, require
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -38,6 +38,6 @@ def serve(
     """Serve a crew until SIGTERM or Ctrl-C. Any address but loopback needs a token or `identify`. Port 0 is any."""
     require("uvicorn", "serve")
     app = create_app(crew, token=token, identify=identify)
-    from microcrew.serve.server import run_server
+    from microcrew.serve.app import run_server
 
     run_server(app, host, port)

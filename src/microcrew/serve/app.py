@@ -1,9 +1,16 @@
-"""The ASGI app: the guard, the routes, and the form of an error."""
+"""The ASGI app, and the server's process around it."""
+
+from __future__ import annotations
 
 import asyncio
+import signal
+import socket
+import sys
+import threading
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 
+import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.middleware.cors import CORSMiddleware
@@ -11,16 +18,14 @@ from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
+from microcrew._values import problems
 from microcrew.crew import Crew
-from microcrew.records.errors import GraphError, MicrocrewError, StoreError
-from microcrew.records.values import problems
+from microcrew.errors import ConfigError, GraphError, MicrocrewError, StoreError
 from microcrew.serve.a2a import a2a_routes
 from microcrew.serve.chat import chat_routes
-from microcrew.serve.guard import Guard, Identify, refusal
-from microcrew.serve.page import page_routes
-from microcrew.serve.replicas import Watch
-from microcrew.serve.routes import conversation_routes, run_routes
-from microcrew.serve.service import Service, log
+from microcrew.serve.guard import Guard, Identify, is_loopback, refusal
+from microcrew.serve.routes import conversation_routes, page_routes, run_routes
+from microcrew.serve.service import Service, Watch, log
 
 
 def make_app(crew: Crew, token: str, identify: Identify | None) -> FastAPI:
@@ -63,3 +68,32 @@ async def _explain(_: Request, error: Exception) -> Response:
     elif not isinstance(error, HTTPException):
         error = HTTPException(422 if isinstance(error, GraphError) else 500, str(error))
     return refusal(error)
+
+
+# The server's process: its socket, and a clean stop.
+
+
+def run_server(app: FastAPI, host: str, port: int) -> None:
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().startup(sockets)
+            address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+            print(f"Serving {app.title} at http://{address} (its API is described at /docs)", file=sys.stderr)
+
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            await app.state.service.stop()  # first, since uvicorn waits for the requests that wait for runs
+            await super().shutdown(sockets)
+
+    if not (app.state.is_guarded or is_loopback(host)):
+        raise ConfigError(f"Other machines can reach {host!r}, so it needs a token. Set MICROCREW_TOKEN to a secret.")
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"Can't listen on {host}:{port} ({error}). Choose another address or port.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # asyncio sets it only on sockets of its own making
+    config = uvicorn.Config(app, log_level="warning", timeout_keep_alive=75, timeout_graceful_shutdown=2)
+    with listener, suppress(KeyboardInterrupt), ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            # Once it has stopped, uvicorn raises the signal again, which would make a clean stop look like a kill.
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        Server(config).run([listener])

@@ -1,5 +1,7 @@
 """A crew as a chat model, for any front end that speaks chat completions."""
 
+from __future__ import annotations
+
 import asyncio
 import re
 import time
@@ -10,16 +12,17 @@ from fastapi import APIRouter
 from sse_starlette import ServerSentEvent
 from starlette.exceptions import HTTPException
 
-from microcrew.records.attachment import Attachment
-from microcrew.records.calls import Path
-from microcrew.records.errors import GraphError
-from microcrew.records.messages import Message
-from microcrew.runtime.inputs import as_messages, shortened
-from microcrew.serve.answer import Answer, speakers_of
-from microcrew.serve.forms import ChatMessage, Completion, Part, decode_attachments
+from microcrew._attachments import Attachment
+from microcrew._core.context import as_messages, shortened
+from microcrew._messages import Message, NodePath
+from microcrew.agent import Agent
+from microcrew.crew import Crew
+from microcrew.errors import GraphError
+from microcrew.events import Event, FellBack, ModelStarted, Retrying, TextDelta
+from microcrew.serve.dispatch import Caller, RunRequest, Submission, as_answer
 from microcrew.serve.guard import KnownCaller
-from microcrew.serve.job import Job, event_stream, frame
-from microcrew.serve.orders import Caller, Order, Wish, as_answer
+from microcrew.serve.jobs import Job, event_stream, frame
+from microcrew.serve.schemas import ChatMessage, Completion, Part, decode_attachments
 from microcrew.serve.service import Service
 
 # A front end sends no id, only the history. So a question names its run, in a line that Markdown does not show.
@@ -44,7 +47,9 @@ def chat_routes(service: Service) -> APIRouter:
     async def complete(body: Completion, caller: KnownCaller) -> Any:
         """Run the crew on the user's latest message, with the rest as its history."""
         content = body.model_dump(include={"messages", "user"})
-        wish = Wish(lambda: _order(service, caller, body.messages), content, deltas=bool(body.stream), is_message=True)
+        wish = Submission(
+            lambda: _order(service, caller, body.messages), content, deltas=bool(body.stream), is_message=True
+        )
         job = await service.start(caller, wish)
         head = {"id": f"chatcmpl-{job.run_id}", "created": int(time.time()), "model": service.crew.name}
         if body.stream:
@@ -72,7 +77,7 @@ def as_turns(messages: list[ChatMessage]) -> tuple[Message, ...]:
     return tuple(turn for turn in turns if turn.content)
 
 
-async def _order(service: Service, caller: Caller, messages: list[ChatMessage]) -> Order:
+async def _order(service: Service, caller: Caller, messages: list[ChatMessage]) -> RunRequest:
     start = max((n + 1 for n, message in enumerate(messages) if message.role == "assistant"), default=0)
     latest = [message for message in messages[start:] if message.role == "user"]
     text = "\n\n".join(message.text for message in latest if message.text)
@@ -83,8 +88,8 @@ async def _order(service: Service, caller: Caller, messages: list[ChatMessage]) 
     mark = _MARK.search(messages[start - 1].text) if start else None
     job = await service.ledger.find(mark[1]) if mark else None
     if mark and job and caller.owns(job) and any(question.id == mark[2] for question in job.questions):
-        return Order(earlier=job, answers={mark[2]: as_answer(said if attachments else latest[-1].text)})
-    return Order({"message": said}, turns=as_turns(messages))
+        return RunRequest(earlier=job, answers={mark[2]: as_answer(said if attachments else latest[-1].text)})
+    return RunRequest({"message": said}, turns=as_turns(messages))
 
 
 def _attachments(messages: list[ChatMessage]) -> list[Attachment]:
@@ -130,7 +135,7 @@ def _usage(job: Job) -> dict[str, Any] | None:
 
 
 async def _chunks(
-    job: Job, head: dict[str, Any], speakers: list[Path], with_usage: bool
+    job: Job, head: dict[str, Any], speakers: list[NodePath], with_usage: bool
 ) -> AsyncIterator[ServerSentEvent]:
     def chunk(delta: dict[str, str], finish: str | None = None, **fields: Any) -> ServerSentEvent:
         choices = [{"index": 0, "delta": delta, "finish_reason": finish}]
@@ -151,3 +156,46 @@ async def _chunks(
     if with_usage:
         yield chunk({}, choices=[], usage=_usage(job))
     yield frame("[DONE]")
+
+
+# A crew's answer word by word, out of its run's events.
+
+
+def speakers_of(crew: Crew) -> list[NodePath]:
+    """The paths of the agents whose words are the crew's answer: the last one, or the last of a router's branches."""
+    last = [plan for plan in crew.prepare_run().plan.members.values() if not plan.targets]
+    are_branches = all(any(whens for _, whens in plan.after) for plan in last)
+    if len(last) > 1 and not are_branches:
+        return []
+    return [(plan.name,) for plan in last if isinstance(plan.node, Agent) and _speaks_plainly(plan.node)]
+
+
+def _speaks_plainly(agent: Agent[object]) -> bool:
+    return not (agent.tools or agent.output or agent.check)
+
+
+class Answer:
+    """What was sent can't be taken back, so a reply that starts again must catch up first."""
+
+    def __init__(self, speakers: list[NodePath]) -> None:
+        self._speakers = speakers
+        self._sent = self._reply = ""
+
+    def add(self, event: Event) -> str:
+        """What there is to send now, if anything."""
+        if event.path not in self._speakers:
+            return ""
+        if isinstance(event, ModelStarted | Retrying | FellBack):
+            self._reply = ""
+        elif isinstance(event, TextDelta):
+            self._speakers = [event.path]
+            self._reply += event.text
+        text = self._reply.strip()
+        if text.startswith("<") or not text.startswith(self._sent):  # a tag may open the model's reasoning
+            return ""
+        piece, self._sent = text.removeprefix(self._sent), text
+        return piece
+
+    def rest(self, whole: str) -> str:
+        """What is left to send, now that the whole answer is known."""
+        return whole.removeprefix(self._sent) if whole.startswith(self._sent) else f"\n\n{whole}"

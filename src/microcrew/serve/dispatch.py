@@ -1,31 +1,131 @@
-"""One request, from its place in line to the end of its run. One that is sent again is not done again."""
+"""One request: who asks and for what, its place in line, and its run. One that is sent again is not done again."""
 
 from __future__ import annotations
 
 import asyncio
+import hashlib
+import json
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from microcrew.records.errors import StoreError
-from microcrew.serve.job import Job
-from microcrew.serve.ledger import POLL, MemoryLedger, StoreLedger
-from microcrew.serve.orders import Caller, Order, Receipt, Wish, digest
-from microcrew.stores import AlreadyRunning
+from microcrew._messages import Message
+from microcrew._stores import AlreadyRunning
+from microcrew._values import jsonable
+from microcrew.errors import StoreError
+from microcrew.serve.jobs import CUT_SHORT, POLL, Job, MemoryLedger, StoreLedger
+
+
+class Delivery:
+    """Lets a task wait until a request's reply has gone out, and keeps that request open until the task ends."""
+
+    def __init__(self) -> None:
+        self.sent = asyncio.Event()
+        self._waiting: list[Any] = []
+
+    async def wait(self) -> None:
+        self._waiting.append(asyncio.current_task())
+        await self.sent.wait()
+
+    async def confirm(self) -> None:
+        self.sent.set()
+        if self._waiting:
+            await asyncio.wait(self._waiting)
+
+
+@dataclass(frozen=True)
+class Caller:
+    """`user` is what `identify` returned, or `None` if the service has no `identify`."""
+
+    user: str | None = None
+    key: str | None = None  # the request's Idempotency-Key
+    hops: int = 0  # how many calls between services led to the request
+    delivery: Delivery = field(default_factory=Delivery, compare=False)
+
+    def owns(self, job: Job) -> bool:
+        return not job.is_foreign and (self.user is None or job.inputs.get("user") == self.user)
+
+    def stored_session(self, session_id: str) -> str:
+        """Two users who choose the same id have two sessions."""
+        return session_id if self.user is None else json.dumps([self.user, session_id], ensure_ascii=False)
+
+    def session_id(self, job: Job) -> str | None:
+        """The run's session, as this caller named it."""
+        if self.user is None or not (job.session or "").startswith('["'):
+            return job.session
+        return str(json.loads(job.session or "")[-1])
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """What to run. With `earlier`, that run is continued."""
+
+    inputs: Mapping[str, Any] | None = None
+    earlier: Job | None = None
+    answers: Mapping[str, Any] = field(default_factory=dict)
+    turns: tuple[Message, ...] | None = None  # a history that the caller keeps, in place of the session's
+    run_id: str | None = None  # the name for a new run
+
+
+@dataclass(frozen=True)
+class Submission:
+    """A request before its turn has come. What it means is decided only then, since it may answer a question."""
+
+    decide: Callable[[], Awaitable[RunRequest]]
+    content: Any = None  # all that the request says
+    session: str | None = None  # as it is stored
+    waits: bool = True  # the client stays for the run's end
+    deltas: bool = False
+    is_message: bool = False  # then the same content, from one who has had no reply, is the same request
+    run_id: str | None = None  # a name that the caller chose
+    is_takeover: bool = False  # the service's own wish, for a run whose replica has died
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What became of a request, kept in case it is sent again."""
+
+    content: str  # a digest
+    run_id: str
+    answers: dict[str, Any]
+    begun: float
+    replied: float | None = None
+
+    def still_answers(self, job: Job) -> bool:
+        return any(question.id in self.answers for question in job.questions)
+
+    def has_work_left(self, job: Job) -> bool:
+        return self.replied is None and (job.status in CUT_SHORT or self.still_answers(job))
+
+
+def as_answer(message: Any) -> str:
+    if not isinstance(message, str):
+        raise HTTPException(422, "The crew waits for an answer, which is text. Send it without pictures or files.")
+    return message
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.blake2b(json.dumps(jsonable(parts), sort_keys=True).encode(), digest_size=16).hexdigest()
+
+
+# One request, from its place in line to the end of its run. One that is sent again is not done again.
 
 RESENT_WITHIN = 600.0  # seconds after which a chat's message, which has no session to go by, is a new one
 
-Drive = Callable[[Job, Order, bool, Callable[[], None]], Awaitable[None]]
+Drive = Callable[[Job, RunRequest, bool, Callable[[], None]], Awaitable[None]]
 
 
 class Dispatch:
     """`drive` takes a run to its end, and calls its last argument once that has started. `begun` then has the run."""
 
-    def __init__(self, ledger: MemoryLedger | StoreLedger, drive: Drive, crew: str, caller: Caller, wish: Wish) -> None:
+    def __init__(
+        self, ledger: MemoryLedger | StoreLedger, drive: Drive, crew: str, caller: Caller, wish: Submission
+    ) -> None:
         self.begun: asyncio.Future[Job] = asyncio.get_running_loop().create_future()
         self._ledger, self._drive, self._caller, self._wish = ledger, drive, caller, wish
         self.is_in_flight = True  # until only its receipt is left to write
@@ -64,12 +164,12 @@ class Dispatch:
         elif job.status == "running":
             raise AlreadyRunning
         elif receipt.has_work_left(job):
-            job, receipt = await self._carry_out(Order(earlier=job, answers=receipt.answers))
+            job, receipt = await self._carry_out(RunRequest(earlier=job, answers=receipt.answers))
         if receipt and receipt.replied is None and job.end and job.end.status in ("done", "paused"):
             await self._mark_replied(job, receipt)
         return job
 
-    async def _carry_out(self, order: Order) -> tuple[Job, Receipt | None]:
+    async def _carry_out(self, order: RunRequest) -> tuple[Job, Receipt | None]:
         if order.earlier:
             job = Job(order.earlier.run_id, order.earlier.session)
         else:
@@ -105,7 +205,7 @@ class Dispatch:
         latest = await self._ledger.latest(self._wish.session)
         return latest is not None and latest.run_id == receipt.run_id
 
-    async def _leave_receipt(self, run_id: str, order: Order) -> Receipt | None:
+    async def _leave_receipt(self, run_id: str, order: RunRequest) -> Receipt | None:
         """Any note on a run also tells the other replicas to take it over, should this one die."""
         if not self._key:
             if not self._caller.hops:

@@ -20,10 +20,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from microcrew.records.values import valid_unicode
+from microcrew._values import valid_unicode
 from microcrew.remote import HOPS_HEADER, hops
-from microcrew.serve.forms import ATTACHED
-from microcrew.serve.orders import Caller
+from microcrew.serve.dispatch import Caller
+from microcrew.serve.schemas import ATTACHED
 from microcrew.serve.service import log
 
 MAX_BODY = 2**20  # bytes

@@ -1,28 +1,25 @@
-"""The routes for conversations and for runs."""
+"""The routes for conversations and for runs, and the chat page."""
 
 import asyncio
+import secrets
 import uuid
+from importlib.resources import files
 from typing import Any
 
 from fastapi import APIRouter, Response
+from fastapi.responses import HTMLResponse
+from markupsafe import Markup
 from starlette.exceptions import HTTPException
 
-from microcrew.records.events import (
-    Event,
-    ItemFinished,
-    ModelFinished,
-    NodeFinished,
-    RunFinished,
-    RunStarted,
-    dump_event,
-)
-from microcrew.records.values import strict_json
+from microcrew._values import strict_json
+from microcrew.events import Event, ItemFinished, ModelFinished, NodeFinished, RunFinished, RunStarted, dump_event
 from microcrew.serve.chat import as_turns
-from microcrew.serve.forms import Answers, Invocation, NewRun, Query, Reply, RunState, Usage, decode_attachments
+from microcrew.serve.dispatch import Caller, RunRequest, Submission, digest
 from microcrew.serve.guard import KnownCaller
-from microcrew.serve.job import Job, event_stream, frame
-from microcrew.serve.orders import Caller, Order, Wish, digest
+from microcrew.serve.jobs import Job, event_stream, frame
+from microcrew.serve.schemas import Answers, Invocation, NewRun, Query, Reply, RunState, Usage, decode_attachments
 from microcrew.serve.service import Service
+from microcrew.views import pages, words
 
 
 def conversation_routes(service: Service) -> APIRouter:
@@ -48,7 +45,7 @@ def conversation_routes(service: Service) -> APIRouter:
 def run_routes(service: Service) -> APIRouter:
     routes = APIRouter(prefix="/runs", tags=["runs"])
 
-    async def carry_out(caller: Caller, wish: Wish, response: Response) -> RunState:
+    async def carry_out(caller: Caller, wish: Submission, response: Response) -> RunState:
         job = await service.start(caller, wish)
         if wish.waits:
             await job.finished()
@@ -70,17 +67,17 @@ def run_routes(service: Service) -> APIRouter:
             find = service.known if body.answers else service.find
             return await find(caller, body.run_id) if body.run_id else None
 
-        async def decide() -> Order:
+        async def decide() -> RunRequest:
             earlier = await find_earlier()
             _check_may_continue(earlier, session)
             _check_answers(earlier, body.answers)
-            return Order(inputs, earlier, body.answers, as_turns(body.history) or None, body.run_id)
+            return RunRequest(inputs, earlier, body.answers, as_turns(body.history) or None, body.run_id)
 
         earlier = await find_earlier()
         if not caller.key:  # or it may be the first sending that is running
             _check_may_continue(earlier, session)
         line = earlier.session if earlier else session
-        wish = Wish(decide, body.model_dump(), line, wait, deltas=not wait, run_id=body.run_id)
+        wish = Submission(decide, body.model_dump(), line, wait, deltas=not wait, run_id=body.run_id)
         return await carry_out(caller, wish, response)
 
     @routes.get("/{run_id}")
@@ -101,7 +98,7 @@ def run_routes(service: Service) -> APIRouter:
     ) -> RunState:
         """Answer some or all of a paused run's questions, and continue it."""
 
-        async def decide() -> Order:
+        async def decide() -> RunRequest:
             job = await service.known(caller, run_id)
             asked = [question.id for question in job.questions]
             if not asked:
@@ -109,12 +106,14 @@ def run_routes(service: Service) -> APIRouter:
             if not body.answers or set(body.answers) - set(asked):
                 raise HTTPException(422, f"Give answers by the ids of the run's questions: {', '.join(asked)}.")
             _check_answers(job, body.answers)
-            return Order(earlier=job, answers=body.answers)
+            return RunRequest(earlier=job, answers=body.answers)
 
         job = await service.known(caller, run_id)
         if not caller.key:
             await decide()  # to refuse it now, and not when the session's turn has come
-        return await carry_out(caller, Wish(decide, [run_id, body.answers], job.session, wait, not wait), response)
+        return await carry_out(
+            caller, Submission(decide, [run_id, body.answers], job.session, wait, not wait), response
+        )
 
     @routes.post("/{run_id}/cancel")
     async def cancel(run_id: str, caller: KnownCaller) -> RunState:
@@ -170,3 +169,47 @@ def event_as_json(event: Event, session_id: str | None) -> object:
     elif isinstance(event, RunFinished):
         fields |= {"usage": event.usage.as_dict(), "saved": event.saved.as_dict()}
     return strict_json(fields)
+
+
+# The page at `/`. Its script talks to the routes for runs, as any client would, and to two of its own.
+
+# No other site may frame the page, where it could trick a person into pressing Approve.
+HEADERS = {"Content-Security-Policy": "frame-ancestors 'self'", "Referrer-Policy": "no-referrer"}
+
+
+def page_routes(service: Service) -> APIRouter:
+    routes = APIRouter(include_in_schema=False)
+    script = Markup(files("microcrew.serve").joinpath("templates/chat.js").read_text(encoding="utf-8"))
+
+    @routes.get("/")
+    async def page() -> HTMLResponse:
+        nonce = secrets.token_hex(16)
+        html = pages.render("chat.html", "microcrew.serve", crew=service.crew.name, script=script, nonce=nonce)
+        return HTMLResponse(html, headers=HEADERS)
+
+    @routes.get("/page/owner")
+    async def owner(caller: KnownCaller) -> str:
+        """Tells the page that it is let in, and whether the conversation that it has kept is this caller's."""
+        return digest(service.crew.name, caller.user)
+
+    @routes.get("/page/replies/{run_id}")
+    async def reply(run_id: str, caller: KnownCaller) -> dict[str, Any]:
+        job = await service.known(caller, run_id)
+        question = next(({"id": asked.id, "approval": asked.approval} for asked in job.questions), None)
+        return {"status": job.status, "html": _reply(job), "question": question}
+
+    return routes
+
+
+def _reply(job: Job) -> str:
+    output = job.end.output if job.end else None
+    text, attachments = words.readable(output, indent=2)
+    return pages.render(
+        "reply.html",
+        "microcrew.serve",
+        job=job,
+        text=text,
+        is_prose=isinstance(output, str),
+        attachments=attachments,
+        spelled_out=words.spelled_out,
+    )

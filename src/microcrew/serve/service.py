@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import asyncio
+import contextvars
 import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from typing import Any
 
 from starlette.exceptions import HTTPException
 
+from microcrew._stores import AlreadyRunning, Store
+from microcrew._values import jsonable
 from microcrew.crew import Crew
-from microcrew.records.errors import RunError
-from microcrew.records.events import Event, RunStarted
-from microcrew.records.values import jsonable
-from microcrew.serve.dispatch import Dispatch
-from microcrew.serve.job import CUT_SHORT, Job, cancel_once
-from microcrew.serve.ledger import MemoryLedger, StoreLedger
-from microcrew.serve.orders import Caller, Order, Wish, as_answer
-from microcrew.stores import AlreadyRunning, Store
+from microcrew.errors import MicrocrewError, RunError, StoreError
+from microcrew.events import Event, RunStarted
+from microcrew.serve.dispatch import Caller, Dispatch, RunRequest, Submission, as_answer
+from microcrew.serve.jobs import CUT_SHORT, POLL, Job, MemoryLedger, StoreLedger, cancel_once
 
 MAX_RUNS = 256  # in flight, counting those that wait for their turn in a conversation
 MAX_KEPT = 500  # with no store: the paused runs kept in memory, and as many that have ended
@@ -48,20 +48,22 @@ class Service:
         # Another service's call is no message of the user's: it waits for no turn, answers nothing and leaves no turn.
         session = None if caller.hops else caller.stored_session(session_id)
 
-        async def decide() -> Order:
+        async def decide() -> RunRequest:
             last = await self.ledger.latest(session) if session else None
             if not (last and caller.owns(last)):
-                return Order(inputs)
+                return RunRequest(inputs)
             # A "yes" that was sent before an approval was asked for was not meant for it.
             if last.end and last.questions and (last.end.time <= arrived or not last.questions[0].approval):
-                return Order(earlier=last, answers={last.questions[0].id: as_answer(message)})
+                return RunRequest(earlier=last, answers={last.questions[0].id: as_answer(message)})
             if last.status in CUT_SHORT and jsonable(last.inputs.get("message")) == jsonable(message):
-                return Order(earlier=last)
-            return Order(inputs)
+                return RunRequest(earlier=last)
+            return RunRequest(inputs)
 
-        return await self.start(caller, Wish(decide, [session_id, message], session, waits, deltas, is_message=waits))
+        return await self.start(
+            caller, Submission(decide, [session_id, message], session, waits, deltas, is_message=waits)
+        )
 
-    async def start(self, caller: Caller, wish: Wish) -> Job:
+    async def start(self, caller: Caller, wish: Submission) -> Job:
         """Returns once the run has started, or has ended if the request is a repeat. A refusal is raised.
 
         A client that waits takes the run along when it leaves, unless its Idempotency-Key says that it will be back.
@@ -95,7 +97,7 @@ class Service:
         if not task.cancelled():
             task.exception()  # its request has raised it, or has gone
 
-    async def _drive(self, job: Job, order: Order, deltas: bool, on_begin: Callable[[], None]) -> None:
+    async def _drive(self, job: Job, order: RunRequest, deltas: bool, on_begin: Callable[[], None]) -> None:
         if self.stopping:
             raise HTTPException(503, "The service is stopping. Try again shortly.", {"Retry-After": "1"})
         if job.run_id in self.ledger.live:
@@ -176,3 +178,73 @@ class Service:
 
 def _no_such_run(run_id: str) -> HTTPException:
     return HTTPException(404, f"There is no run {run_id}. With no store, a restart or many later runs forget one.")
+
+
+# Heeding the other replicas: stopping a run when one of them asks, and taking over the runs of one that has died.
+
+SWEEP = 3.0  # seconds between looks for runs whose replica has died
+MAX_TAKEOVERS = 3  # of one run, which may itself be what kills its replicas
+
+
+class Watch:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._task: asyncio.Task[None] | None = None
+        self._orphans: set[str] = set()  # at the last look
+        self._taking: dict[str, asyncio.Task[None]] = {}
+
+    def start(self) -> None:
+        """A mounted app is never told that it has started, so each request calls this too."""
+        ledger = self._service.ledger
+        if isinstance(ledger, StoreLedger) and (not self._task or self._task.done()):
+            self._task = asyncio.create_task(self._watch(ledger), context=contextvars.Context())
+
+    async def _watch(self, ledger: StoreLedger) -> None:
+        next_sweep = 0.0
+        while not self._service.stopping:
+            with suppress(StoreError):
+                if ledger.live:
+                    await self._stop_runs(ledger)
+                if time.monotonic() > next_sweep:
+                    next_sweep = time.monotonic() + SWEEP
+                    await self._sweep(ledger)
+            await asyncio.sleep(POLL)
+
+    async def _stop_runs(self, ledger: StoreLedger) -> None:
+        for run_id in await ledger.asked_to_stop():
+            job = ledger.live.get(run_id)
+            if job and job.task:
+                cancel_once(job.task)
+
+    async def _sweep(self, ledger: StoreLedger) -> None:
+        """A run is taken only at the second sight of it, so that its own client can be the first to go on with it."""
+        orphans = set(await ledger.orphans())
+        self._taking = {run_id: task for run_id, task in self._taking.items() if not task.done()}
+        for run_id in (orphans & self._orphans) - self._taking.keys():
+            self._taking[run_id] = asyncio.create_task(self._take_over(ledger, run_id))
+        self._orphans = orphans
+
+    async def _take_over(self, ledger: StoreLedger, run_id: str) -> None:
+        service, nobody = self._service, Caller()
+
+        async def decide() -> RunRequest:
+            job = await service.known(nobody, run_id)
+            if job.status != "interrupted":
+                raise HTTPException(409, "Another replica came first.")
+            latest = await ledger.latest(job.session) if job.session else None
+            takeovers = await ledger.note(f"takeovers {run_id}") or 0
+            if takeovers >= MAX_TAKEOVERS or (latest and latest.run_id != run_id):
+                await ledger.cancel(job)
+                raise HTTPException(409, "It keeps dying, or its conversation has moved on.")
+            await ledger.keep_note(f"takeovers {run_id}", run_id, takeovers + 1)
+            return RunRequest(earlier=job)
+
+        try:
+            job = await service.known(nobody, run_id)
+            await service.start(
+                nobody, Submission(decide, session=job.session, waits=False, deltas=True, is_takeover=True)
+            )
+        except HTTPException as refusal:
+            log.info("The run %s was not taken over. %s", run_id, refusal.detail)
+        except MicrocrewError as error:
+            log.error("The run %s could not be taken over. %s", run_id, error)

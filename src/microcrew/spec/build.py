@@ -11,19 +11,15 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
+from microcrew._core.graph import Node, When, connect
+from microcrew._messages import Budget
+from microcrew._models.llm import LLM
+from microcrew._schemas import OutputType
+from microcrew._values import as_text
 from microcrew.agent import Agent
 from microcrew.crew import Crew
-from microcrew.engine.typed import Typed
-from microcrew.graph.edges import When, connect
-from microcrew.graph.node import Node
-from microcrew.models.llm import LLM
-from microcrew.nodes.human import Human
-from microcrew.nodes.loop import Loop
-from microcrew.nodes.map import Map
-from microcrew.nodes.step import Step
-from microcrew.records.calls import Budget
-from microcrew.records.errors import MicrocrewError
-from microcrew.records.values import as_text
+from microcrew.errors import MicrocrewError
+from microcrew.nodes import Human, Loop, Map, Step
 from microcrew.spec.names import CODE, Names
 from microcrew.spec.shape import (
     AgentSpec,
@@ -150,7 +146,7 @@ class _Builder:
     def test(self, value: str, source: Node | None) -> Callable[[Any], Any]:
         """Whether an output is the value that `when` or `until` names, which is read as the source's type."""
         kind = source.output if isinstance(source, Agent | Human) else None
-        typed = None if kind in (None, str) else Typed(kind)
+        typed = None if kind in (None, str) else OutputType(kind)
         words = typed.words if typed else []
         if CODE.fullmatch(value) and value not in words:
             if not callable(predicate := self.names.code(value)):

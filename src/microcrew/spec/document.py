@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from microcrew.records.values import valid_unicode
+from microcrew._values import valid_unicode
 from microcrew.spec.shape import Place, SpecError
 
 MAX_BYTES = 1_000_000

@@ -19,11 +19,11 @@ from typing import Any, get_args
 from pydantic import TypeAdapter, ValidationError
 
 from microcrew import toolkits
-from microcrew.graph.edges import open_groups
-from microcrew.models.llm import LLM, FromEnvironment
-from microcrew.records.errors import ConfigError, MicrocrewError, describe
+from microcrew._core.graph import open_groups
+from microcrew._models.llm import LLM, FromEnvironment
+from microcrew._schemas import annotation
+from microcrew.errors import ConfigError, MicrocrewError, describe
 from microcrew.spec.shape import SECRETS, LLMSpec, SpecError, mistake, unknown
-from microcrew.tools.schema import annotation
 
 # By module name, since each is heavy, and `meta` itself builds on this package.
 BUILT_IN = dict.fromkeys(toolkits.__all__, "microcrew.toolkits")

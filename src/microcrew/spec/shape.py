@@ -18,8 +18,8 @@ from pydantic import (
     model_validator,
 )
 
-from microcrew.records.errors import ConfigError, GraphError
-from microcrew.records.values import clip
+from microcrew._values import clip
+from microcrew.errors import ConfigError, GraphError
 
 VERSION = 1
 KINDS = ("loop", "map", "step", "remote", "human")  # the key that makes a node something other than an agent

@@ -5,12 +5,12 @@ from __future__ import annotations
 import asyncio
 from typing import TYPE_CHECKING
 
-from microcrew.records.errors import require
+from microcrew.errors import require
 
 if TYPE_CHECKING:
+    from microcrew._core.graph import Plan
     from microcrew.crew import Crew
-    from microcrew.graph.plan import Plan
-    from microcrew.runtime.engine import Engine
+    from microcrew.temporal.engine import TemporalEngine
 
 __all__ = ["work"]
 
@@ -23,7 +23,7 @@ def work(crew: Crew, engine: str, *, slots: int | None = None) -> None:
     asyncio.run(until_stopped(crew, engine, slots))
 
 
-async def open_engine(address: str, plan: Plan, run_id: str) -> Engine:
+async def open_engine(address: str, plan: Plan, run_id: str) -> TemporalEngine:
     """What `engine="temporal://…"` stands for."""
     require("temporalio", "temporal")
     from microcrew.temporal.engine import TemporalEngine

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import os
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
+from temporalio.api.history.v1 import HistoryEvent
 from temporalio.api.workflowservice.v1 import QueryWorkflowRequest
 from temporalio.client import Client, WorkflowHandle
 from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
-from microcrew.records.errors import ConfigError
+from microcrew.errors import ConfigError, NodeError
+from microcrew.temporal.payloads import MAX_PAYLOAD, PAGE, TextRef, size, within_limit
 
 Handle = WorkflowHandle[Any, Any]
 Trouble = Callable[[Exception], None] | None
@@ -75,3 +78,41 @@ async def query(client: Client, workflow: tuple[str, str], name: str, *args: Any
         return client.workflow_service.query_workflow(request, retry=False, timeout=PATIENCE + waited)
 
     return (await client.data_converter.decode((await persist(send, on_trouble)).query_result.payloads))[0]
+
+
+# A text with attachments that is too long for one payload goes to its workflow in pages, as signals.
+
+MAX_MAILED = 30_000_000  # bytes; a history holds 50 MB
+_ATTACHMENT = ";base64,"
+
+
+def reference_to(text: str, what: str) -> TextRef:
+    """The text itself if it fits a payload, or else the name under which it is to be `sent`."""
+    if size(text) <= MAX_PAYLOAD or _ATTACHMENT not in text:
+        return TextRef(within_limit(text, what))
+    if size(text) > MAX_MAILED:
+        raise NodeError(
+            f"{what} takes {size(text):,} bytes as JSON, and Temporal carries at most {MAX_MAILED:,} with "
+            "attachments. Pass paths that the workers can read, and make each Attachment in a step."
+        )
+    return TextRef(mailed=os.urandom(8).hex(), pages=math.ceil(len(text) / PAGE))
+
+
+async def send_by_mail(handle: Handle, ref: TextRef, text: str) -> None:
+    for number, name in enumerate(ref.page_names()):
+        await handle.signal("mail", args=[name, text[number * PAGE : (number + 1) * PAGE]])
+
+
+async def mail_in_event(client: Client, event: HistoryEvent) -> dict[str, Any]:
+    """What an event of a history brought by mail, by name."""
+    signal = event.workflow_execution_signaled_event_attributes
+    if signal.signal_name != "mail":
+        return {}
+    name, content = await client.data_converter.decode(signal.input.payloads)
+    return {name: content}
+
+
+def joined_mail(ref: TextRef, mail: Mapping[str, str]) -> str | None:
+    """None if some page has not come."""
+    names = ref.page_names()
+    return "".join(mail[name] for name in names) if all(name in mail for name in names) else None

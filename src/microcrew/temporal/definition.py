@@ -6,12 +6,12 @@ import functools
 import inspect
 from typing import Any
 
-from microcrew.graph.plan import Plan
-from microcrew.models.llm import choose
-from microcrew.records.values import digest
-from microcrew.runtime.code import is_ours
-from microcrew.runtime.journal import Functions
-from microcrew.temporal.values import Values
+from microcrew._core.code import is_ours
+from microcrew._core.graph import Plan
+from microcrew._core.journal import Functions
+from microcrew._models.llm import choose
+from microcrew._values import digest
+from microcrew.temporal.payloads import Values
 
 # Runs in flight hold digests of these, in this order. Any other setting of a node counts only when it is given.
 _SETTINGS = ("backstory", "task_description", "task_expected_output", "notes", "max_rounds", "timeout")

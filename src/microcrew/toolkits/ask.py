@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from microcrew.engine.calls import AskPerson
-from microcrew.engine.scope import Scope
-from microcrew.engine.tool_use import EngineTool
+from microcrew._core.calls import AskPerson
+from microcrew._core.react import EngineTool
+from microcrew._core.scheduler import Scope
 
 _PARAMETERS = {"type": "object", "properties": {"question": {"type": "string"}}, "required": ["question"]}
 
@@ -14,7 +14,7 @@ _PARAMETERS = {"type": "object", "properties": {"question": {"type": "string"}},
 class _AskUser(EngineTool):
     async def run_within(self, scope: Scope, number: int, arguments: dict[str, Any]) -> Any:
         async with scope.slot.lent():
-            return await scope.perform(AskPerson(scope.path, arguments["question"], row=scope.environment.row))
+            return await scope.perform(AskPerson(scope.path, arguments["question"], row=scope.group.row))
 
 
 ask_user = _AskUser(

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from microcrew.records.errors import StoreError
-from microcrew.stores.sqlite import create_private
+from microcrew._stores.sqlite import create_private
+from microcrew.errors import StoreError
 
 
 class Database:

@@ -9,17 +9,18 @@ import smtplib
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from email import utils
+from email import message_from_bytes, policy, utils
 from email.message import EmailMessage
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from microcrew.bridge import call_id
-from microcrew.records.errors import ConfigError, ToolError, describe
+from microcrew._sync import call_id
+from microcrew._values import valid_unicode
+from microcrew.errors import ConfigError, ToolError, describe
 from microcrew.toolkits.files import part_of
-from microcrew.toolkits.mail_text import headers, mail_text, parse
-from microcrew.tools.tool import tool
+from microcrew.toolkits.text import codec_for, codec_of_page, decode, html_text
+from microcrew.tools import tool
 
 PORTS = {"imaps": 993, "imap": 143, "smtps": 465, "smtp": 587}
 LISTED = 10
@@ -188,3 +189,55 @@ def _fetch(inbox: imaplib.IMAP4, number: int, section: str) -> EmailMessage:
             if isinstance(item, tuple):
                 return parse(item[1])
     raise ToolError(f"There is no email {number}. Use search_email to get the numbers.")
+
+
+# A mail's headers and body as text, whichever program wrote it.
+
+# A header names its charset as in =?gb2312?B?…?=, or as in filename*=gb2312''…
+HEADER_CHARSET = re.compile(r"(?<==\?)[\w.:-]+(?=(\*[\w-]+)?\?[BbQq]\?)|(?<=\*=)[\w.:-]+(?=')")
+
+
+def parse(data: bytes) -> EmailMessage:
+    return message_from_bytes(data, policy=policy.default.clone(header_factory=_header))
+
+
+def headers(mail: EmailMessage, *names: str) -> list[str]:
+    """A line for each of these headers that the mail has."""
+    lines = []
+    for name in names:
+        with suppress(ValueError, IndexError, AttributeError):  # one sender's broken header must not hide the inbox
+            if mail[name]:
+                value = mail[name].encode(errors="surrogateescape").decode(errors="replace")
+                lines.append(f"{name}: {' '.join(value.split())}")
+    return lines
+
+
+def mail_text(mail: EmailMessage) -> str:
+    """The headers, the names of the attachments, and the plain part, or the HTML part if that one is blank."""
+    attached = [f"Attachment: {part.get_filename()}" for part in mail.walk() if part.get_filename()]
+    body = _body(mail, "plain") or _body(mail, "html")
+    lines = [*headers(mail, "From", "To", "Cc", "Date", "Subject"), *attached, "", *body.splitlines()]
+    return valid_unicode("\n".join(lines))
+
+
+def _header(name: str, value: str) -> Any:
+    relabelled = HEADER_CHARSET.sub(lambda label: codec_for(label[0]) or label[0], value)
+    return policy.default.header_factory(name, relabelled)
+
+
+def _body(mail: EmailMessage, kind: str) -> str:
+    part: Any = mail.get_body((kind,))
+    if part is None:
+        return ""
+    data, label = part.get_payload(decode=True), part.get_content_charset()
+    codec = codec_for(label)
+    if kind == "html":
+        codec = codec or codec_of_page(data)
+        text = html_text(decode(data, codec))
+    else:
+        text = decode(data, codec)
+    if not text.strip(" \t\r\n\xa0\u200b\u200c\ufeff"):
+        return ""
+    if label and not codec and not data.isascii():
+        return f"[The charset {label!r} is unknown, so some letters may be wrong.]\n{text.strip()}"
+    return text.strip()

@@ -7,7 +7,7 @@ import os
 import threading
 from typing import Any
 
-from microcrew.records.errors import ConfigError, describe, require
+from microcrew.errors import ConfigError, describe, require
 
 MODEL = "Xenova/all-MiniLM-L6-v2"  # part of the stored formats: another model's vectors don't compare
 DIMENSIONS = 384

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import base64
 import functools
+import json
 import os
 import re
 import shlex
@@ -16,10 +18,11 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
-from microcrew import bridge
-from microcrew.records.errors import ConfigError, ToolError, describe, require
-from microcrew.toolkits.mcp_results import read_result
-from microcrew.tools.tool import TIMEOUT, Tool
+from microcrew import _sync
+from microcrew._attachments import PDF, Attachment
+from microcrew._values import as_text
+from microcrew.errors import ConfigError, ToolError, describe, require
+from microcrew.tools import TIMEOUT, Tool
 
 MAX_PAGES = 1000
 
@@ -132,13 +135,13 @@ class MCP:
 
     def _tool(self, listed: Any) -> Tool:
         async def call(**arguments: Any) -> Any:
-            portal, client = connection = await bridge.call(self._connect)
+            portal, client = connection = await _sync.call(self._connect)
             try:
                 result = await asyncio.wrap_future(portal.start_task_soon(client.call_tool, listed.name, arguments))
             except Exception as error:
                 gone = isinstance(error, self._sdk.ConnectionClosedError | self._sdk.SessionNotFoundError)
                 if gone and self._connection is connection:
-                    await bridge.call(self.close)
+                    await _sync.call(self.close)
                 raise ToolError(self._hide(f"The MCP server {self._name} failed: {self._cause(error)}.")) from None
             text, attachments = read_result(result)
             if result.is_error:
@@ -170,3 +173,50 @@ def _variable(name: str) -> str:
     if name not in os.environ:
         raise ConfigError(f"the environment variable {name} is not set")
     return os.environ[name].strip()
+
+
+# The result of an MCP server's tool, as text and attachments.
+
+
+def read_result(result: Any) -> tuple[str, list[Attachment]]:
+    """Its pictures and PDFs become attachments. Anything else that is not text, such as sound, is only named."""
+    lines, attachments = [], []
+    structured = as_text(result.structured_content) if result.structured_content else ""
+    for block in result.content:
+        content = getattr(block, "resource", block)
+        if hasattr(content, "text"):
+            lines.append(content.text)
+            continue
+        label = f"{block.type}: {getattr(content, 'uri', None) or content.mime_type}"
+        encoded = getattr(content, "data", None) or getattr(content, "blob", None)
+        if encoded:
+            structured = structured.replace(json.dumps(encoded), json.dumps(f"[{label}]"))  # some servers repeat it
+        if not (encoded and (content.mime_type or PDF).startswith(("image/", PDF, "application/octet-stream"))):
+            lines.append(f"[{label}]")
+            continue
+        try:
+            attachments.append(Attachment(base64.b64decode(encoded)))
+        except ValueError as error:
+            lines.append(f"[{label}, left out. {error}]")
+    if structured and not _already_said(result.structured_content, lines):
+        lines.append(structured)
+    return "\n".join(lines), attachments
+
+
+def _already_said(structured: Any, texts: list[str]) -> bool:
+    """Whether the texts spell out the structured content, as the protocol advises a server to do."""
+    values = [_json_or_text(text) for text in texts]
+    if structured in values:
+        return True
+    if isinstance(structured, dict) and len(structured) == 1:
+        ((key, value),) = structured.items()
+        # SDKs put what is no object under "result", and give a list a text for each item.
+        return value in texts or (key == "result" and bool(texts) and value in [*values, values, texts])
+    return False
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text

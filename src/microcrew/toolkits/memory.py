@@ -5,10 +5,10 @@ from __future__ import annotations
 import threading
 from pathlib import Path
 
-from microcrew.records.errors import ToolError, require
+from microcrew.errors import ToolError, require
 from microcrew.toolkits.database import Database
 from microcrew.toolkits.embedding import MAX_TOKENS, Embedder
-from microcrew.tools.tool import tool
+from microcrew.tools import tool
 
 SCHEMA = "CREATE TABLE memories (id INTEGER PRIMARY KEY AUTOINCREMENT, fact TEXT NOT NULL UNIQUE, vector BLOB NOT NULL)"
 MAX_DISTANCE = 0.85  # by cosine; unrelated sentences lie near 1

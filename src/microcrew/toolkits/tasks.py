@@ -6,9 +6,9 @@ import re
 from datetime import date, datetime, timedelta
 from pathlib import Path
 
-from microcrew.records.errors import ToolError
+from microcrew.errors import ToolError
 from microcrew.toolkits.database import Database
-from microcrew.tools.tool import tool
+from microcrew.tools import tool
 
 SCHEMA = """CREATE TABLE tasks (
     id INTEGER PRIMARY KEY AUTOINCREMENT, title TEXT NOT NULL, due TEXT NOT NULL, done INTEGER NOT NULL DEFAULT 0

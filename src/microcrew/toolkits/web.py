@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Any
 
-from microcrew import bridge
-from microcrew.models import transport
-from microcrew.records.errors import ConfigError, ToolError, describe, require
-from microcrew.toolkits.charsets import codec_for, codec_of_page, decode
+from microcrew import _sync
+from microcrew._models import transport
+from microcrew.errors import ConfigError, ToolError, describe, require
 from microcrew.toolkits.files import part_of
-from microcrew.tools.tool import tool
+from microcrew.toolkits.text import codec_for, codec_of_page, decode
+from microcrew.tools import tool
 
 NAT64 = ip_network("64:ff9b::/96")
 MAX_HEADER_BYTES = 256 * 1024  # what Chromium takes; real sites send cookies and policies far over aiohttp's 8 KB
@@ -84,7 +84,7 @@ class Web:
         if "html" in kind:
             codec = codec or codec_of_page(body)
             page = decode(body, codec) if codec else body  # trafilatura guesses the charset of a page that names none
-            text = await bridge.call(self._trafilatura.extract, page, include_comments=False, prune_xpath="//nav")
+            text = await _sync.call(self._trafilatura.extract, page, include_comments=False, prune_xpath="//nav")
         else:
             text = decode(body, codec)
         if not text:
@@ -101,7 +101,7 @@ class Web:
     async def _download(self, url: str) -> tuple[bytes, str, str | None]:
         import aiohttp
 
-        connector = aiohttp.TCPConnector(socket_factory=self._socket, ssl=await bridge.call(transport.trusted))
+        connector = aiohttp.TCPConnector(socket_factory=self._socket, ssl=await _sync.call(transport.trusted))
         session = aiohttp.ClientSession(
             connector=connector,
             timeout=aiohttp.ClientTimeout(self.timeout),

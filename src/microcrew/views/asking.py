@@ -12,16 +12,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from microcrew import bridge
-from microcrew.records.calls import Question, approves, permission_for
+from microcrew import _sync
+from microcrew._messages import Question, approves, permission_for
+from microcrew._sync import in_notebook
 from microcrew.views.words import spelled_out
 
 open_question = threading.Lock()  # one at a time, and no progress bar is drawn over it
-
-
-def in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 def ask(question: Question) -> Any:
@@ -67,11 +63,11 @@ async def aask(question: Question) -> Any:
     """`ask`, without blocking the event loop. Cancelling it withdraws the question."""
     readers: list[threading.Thread] = []
 
-    def start(job: bridge.Job) -> None:
+    def start(job: _sync.Job) -> None:
         readers.append(threading.Thread(target=job, name="microcrew-question", daemon=True))
         readers[0].start()
 
-    answer = bridge.start(lambda: ask(question), start)
+    answer = _sync.start(lambda: ask(question), start)
     try:
         while not answer.done():
             await asyncio.sleep(0.05)  # a kernel notices an interrupt only when its event loop wakes

@@ -4,17 +4,30 @@ from __future__ import annotations
 
 import json
 import math
+import os
+import sys
+from contextlib import suppress
 from typing import TextIO
 
-from microcrew.records import events
-from microcrew.records.calls import Path, address
-from microcrew.records.sketch import Sketch
-from microcrew.records.usage import Usage
-from microcrew.views.bar import Bar
-from microcrew.views.progress import Address, walk
-from microcrew.views.terminal import Terminal
-from microcrew.views.values import item_name, readable
-from microcrew.views.words import count, dotted, duration, one_line, saving, spent, totals, trouble
+from microcrew import events
+from microcrew._messages import NodePath, Outline, Usage, address, label
+from microcrew._sync import in_notebook
+from microcrew._values import clip
+from microcrew.views.asking import open_question
+from microcrew.views.progress import Address, Bar, walk
+from microcrew.views.words import (
+    count,
+    dotted,
+    duration,
+    harmless,
+    item_name,
+    one_line,
+    readable,
+    saving,
+    spent,
+    totals,
+    trouble,
+)
 
 SMALL_MAP = 10  # a map of more items shows as a bar
 MAX_FAILURES = 5  # of one such map that get a line each
@@ -28,7 +41,7 @@ class Console:
     def __init__(self, stream: TextIO | None = None) -> None:
         self._terminal = Terminal(stream)
         self._say = self._terminal.say
-        self._begin(Sketch("", "crew"))
+        self._begin(Outline("", "crew"))
 
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.TextDelta):
@@ -55,13 +68,13 @@ class Console:
         """Called when a node has run, with its output or error."""
         self._say(MARKS.get(end.status, "!"), end.path, facts, said)
 
-    def _begin(self, graph: Sketch) -> None:
+    def _begin(self, graph: Outline) -> None:
         self._nodes = dict(walk(graph))
         self._total = sum(map(_works, self._nodes.values()))
         self._numbers: dict[Address, int] = {}
-        self._bars: dict[Path, Bar] = {}
+        self._bars: dict[NodePath, Bar] = {}
         self._last_trouble: dict[str, float] = {}
-        self._saved: dict[Path, Usage] = {}
+        self._saved: dict[NodePath, Usage] = {}
         self._reused = 0
 
     def _count(self, event: events.Event) -> None:
@@ -69,7 +82,7 @@ class Console:
             case events.RunStarted():
                 self._begin(event.graph)
             case events.Planned():
-                self._nodes |= walk(Sketch("", "meta", members=(event.graph,)), address(event.path))
+                self._nodes |= walk(Outline("", "meta", members=(event.graph,)), address(event.path))
                 self._total = sum(map(_works, self._nodes.values()))
             case events.NodeStarted() | events.NodeFinished():
                 place = address(event.path)
@@ -139,13 +152,13 @@ class Console:
             case _ if trouble(event):
                 self._say("!", path, one_line(trouble(event), 400))
 
-    def _place(self, path: Path, node: Sketch | None) -> str:
+    def _place(self, path: NodePath, node: Outline | None) -> str:
         number = self._numbers.get(address(path))
         if number and self._total > 1:
             return f"{number} of {self._total}"
         return node.note if node else ""
 
-    def _show_node(self, end: events.NodeFinished, node: Sketch | None) -> None:
+    def _show_node(self, end: events.NodeFinished, node: Outline | None) -> None:
         mark = MARKS.get(end.status, "!")
         saved = saving(self._saved.pop(end.path, Usage()))
         if bar := self._bars.pop(end.path, None):
@@ -170,19 +183,85 @@ class Console:
         self._say(MARKS.get(end.status, "!"), (f"Run {end.status}",), dotted(totals(end), reused), body)
 
 
-def _works(node: Sketch) -> bool:
+def _works(node: Outline) -> bool:
     """Whether a node counts in "n of m": it does work of its own, rather than hold others."""
     return not node.members and node.kind != "meta"
 
 
-def _is_inside(path: Path, group: Path) -> bool:
+def _is_inside(path: NodePath, group: NodePath) -> bool:
     return len(path) > len(group) and path[: len(group)] == group
 
 
-def _own_words(end: events.NodeFinished, node: Sketch | None) -> str:
+def _own_words(end: events.NodeFinished, node: Outline | None) -> str:
     """A group's output and error are its members', and a node that serves as a tool shows as the tool's result."""
     if node is None or node.members or (node.kind == "meta" and end.error):
         return ""
     if end.error or end.output is None:
         return end.error
     return readable(end.output)[0]
+
+
+# Writing the console's lines to a stream: in colour and with a bar where it can, and in what it can encode.
+
+MAX_OUTPUT = 2000  # characters of an output
+PAUSE = 0.1  # the least time between two drawings of a bar
+BAR_WIDTH = 12
+
+# ANSI codes. Only marks are coloured, since no colour can be read on every background.
+RED, GREEN, YELLOW, MAGENTA, CYAN, BOLD = 31, 32, 33, 35, 36, 1
+COLOURS = {"✓": GREEN, "✗": RED, "!": YELLOW, "?": YELLOW, "·": MAGENTA}
+ERASE_LINE, NO_WRAP, WRAP = "\r\x1b[K", "\x1b[?7l", "\x1b[?7h"
+PLAIN_MARKS = str.maketrans("▸✓✗↻│·█░", ">+x=|-#.") | str.maketrans({"→": "->", "←": "<-", "…": "..."})
+
+
+class Terminal:
+    """`interactive` says whether a line can be redrawn."""
+
+    def __init__(self, stream: TextIO | None) -> None:
+        self._stream = stream = stream or sys.stdout
+        self._encoding = getattr(stream, "encoding", None) or "utf-8"
+        self.interactive = stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
+        wanted = self.interactive or os.environ.get("FORCE_COLOR") or (stream is sys.stdout and in_notebook())
+        self._coloured = bool(wanted) and not os.environ.get("NO_COLOR")
+        self._bar = ""  # the last line on the screen
+        self._drawn_at = 0.0
+        if sys.platform == "win32":
+            from colorama import just_fix_windows_console
+
+            just_fix_windows_console()
+
+    def say(self, mark: str, path: NodePath, text: str, body: str = "") -> None:
+        colour = COLOURS.get(mark, CYAN)
+        name = f"{self._paint(BOLD, _on_one_line(label(path)))}  " if path else ""
+        lines = [f"{self._paint(colour, mark)} {name}{_on_one_line(text)}"]
+        for line in harmless(clip(body.strip("\n"), MAX_OUTPUT)).splitlines():
+            lines.append(f"  {self._paint(colour, '│')} {line}")
+        self.erase_bar()
+        self.write("\n".join(lines) + "\n")
+
+    def draw_bar(self, bar: Bar, now: float) -> None:
+        if open_question.locked() or (self._bar and now < self._drawn_at + PAUSE):
+            return
+        filled = BAR_WIDTH * bar.ended // bar.items
+        name = self._paint(BOLD, _on_one_line(one_line(label(bar.path), 20)))
+        self._bar = f"{self._paint(CYAN, ('█' * filled).ljust(BAR_WIDTH, '░'))} {name}  {bar.caption}"
+        self._drawn_at = now
+        self.write(f"{ERASE_LINE}{NO_WRAP}{self._bar}{WRAP}")  # a line that wrapped could not be erased
+
+    def erase_bar(self) -> None:
+        if self._bar:
+            self._bar = ""
+            self.write(ERASE_LINE)
+
+    def _paint(self, code: int, words: str) -> str:
+        return f"\x1b[{code}m{words}\x1b[0m" if self._coloured else words
+
+    def write(self, text: str) -> None:
+        if not self._encoding.lower().startswith("utf"):
+            text = text.translate(PLAIN_MARKS).encode(self._encoding, "replace").decode(self._encoding)
+        with suppress(BrokenPipeError):  # as in `python crew.py | head`
+            print(text, end="", file=self._stream, flush=True)
+
+
+def _on_one_line(text: str) -> str:
+    return harmless(text).replace("\n", "\\n")

@@ -7,14 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from microcrew.models.providers import PROVIDERS
-from microcrew.records import events
-from microcrew.records.calls import Path, address, label
-from microcrew.records.errors import require
-from microcrew.records.messages import Message, Reply
-from microcrew.records.values import as_text
-from microcrew.runtime.trace import Trace
-from microcrew.tools.tool import tool_name
+from microcrew import events
+from microcrew._core.trace import Trace
+from microcrew._messages import Message, NodePath, Reply, address, label
+from microcrew._models.providers import PROVIDERS
+from microcrew._values import as_text
+from microcrew.errors import require
+from microcrew.tools import tool_name
 from microcrew.views.progress import Address, walk
 
 if TYPE_CHECKING:
@@ -31,10 +30,12 @@ class _Run:
     shape: Trace = field(default_factory=Trace)  # only the events that give the graph
     kinds: dict[Address, str] = field(default_factory=dict)
     session: str | None = None
-    open: dict[tuple[Path, Any], Span] = field(default_factory=dict)
-    calls: dict[Path, list[str]] = field(default_factory=dict)  # the ids of each node's tool calls, in order
-    unanswered: dict[Path, dict[str, str]] = field(default_factory=dict)  # the tool of each call that may start a node
-    history: dict[Path, tuple[Message, ...]] = field(default_factory=dict)
+    open: dict[tuple[NodePath, Any], Span] = field(default_factory=dict)
+    calls: dict[NodePath, list[str]] = field(default_factory=dict)  # the ids of each node's tool calls, in order
+    unanswered: dict[NodePath, dict[str, str]] = field(
+        default_factory=dict
+    )  # the tool of each call that may start a node
+    history: dict[NodePath, tuple[Message, ...]] = field(default_factory=dict)
 
 
 class Spans:

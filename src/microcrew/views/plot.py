@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import base64
 import html
+import importlib.util
+import os
 import re
+import subprocess
 import textwrap
-from collections.abc import Mapping
+import threading
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
 
 import graphviz
 
-from microcrew.records.sketch import Sketch
-from microcrew.runtime.trace import Trace
-from microcrew.views.picture import Picture
+from microcrew._core.trace import Trace
+from microcrew._messages import Outline
+from microcrew.errors import ConfigError
 from microcrew.views.progress import COLOURS, Address, Progress, critical_path, walk
 from microcrew.views.words import dotted, harmless, one_line, totals
 
@@ -34,16 +41,16 @@ MAX_TOOLS = 12  # listed on one node
 LARGE = 300  # the weight from which layout is quick rather than pretty
 
 
-def draw(sketch: Sketch, trace: Trace | None = None) -> Picture:
+def draw(graph: Outline, trace: Trace | None = None) -> Picture:
     """With a trace, each node shows its status, time and cost, and the critical path is bold."""
-    return picture_of(sketch, Progress(trace.events) if trace else None, {})
+    return picture_of(graph, Progress(trace.events) if trace else None, {})
 
 
-def picture_of(sketch: Sketch, progress: Progress | None, links: Mapping[Address, str]) -> Picture:
-    length, weight = measure(sketch)
+def picture_of(graph: Outline, progress: Progress | None, links: Mapping[Address, str]) -> Picture:
+    length, weight = measure(graph)
     font = {"fontname": "Arial", "fontcolor": INK, "fontsize": "12"}
     picture = Picture(
-        sketch.name if _is_safe(sketch.name) else "crew",
+        graph.name if _is_safe(graph.name) else "crew",
         graph_attr=font | {"rankdir": "LR" if length <= ACROSS else "TB", "compound": "true", "pad": "0.2"},
         node_attr=font | {"shape": "box", "margin": "0.2,0.1", "penwidth": "1.2"},
         edge_attr=font | {"color": LINE, "arrowsize": "0.7", "penwidth": "1.2"},
@@ -52,19 +59,19 @@ def picture_of(sketch: Sketch, progress: Progress | None, links: Mapping[Address
         picture.graph_attr.update(splines="line", nslimit="2", mclimit="0.1", outputorder="edgesfirst")
         # Straight edges between centres would run through the nodes of a wide fan.
         picture.edge_attr.update(zip(("tailport", "headport"), "ew" if length <= ACROSS else "sn", strict=True))
-    drawing = _Drawing(sketch, progress, links)
-    drawing.add_members(picture, sketch, ())
+    drawing = _Drawing(graph, progress, links)
+    drawing.add_members(picture, graph, ())
     if progress and progress.end and drawing.critical:
         caption = _font(_text(f"{dotted(progress.end.status, totals(progress.end))}\ncritical path in bold"))
         picture.graph_attr["label"] = f"< <br/>{caption}>"
-    picture.outline = outline(sketch, progress)
+    picture.outline = outline(graph, progress)
     return picture
 
 
-def outline(sketch: Sketch, progress: Progress | None) -> str:
+def outline(graph: Outline, progress: Progress | None) -> str:
     """The graph as text: a line for each node, with what it waits for."""
-    lines = [sketch.name]
-    for place, node in walk(sketch):
+    lines = [graph.name]
+    for place, node in walk(graph):
         after = ", ".join(name if when is None else f"{name} (when {when})" for name, when in node.after)
         facts = dotted(
             "" if node.kind == "agent" else node.kind,
@@ -77,7 +84,7 @@ def outline(sketch: Sketch, progress: Progress | None) -> str:
     return "\n".join(harmless(line).replace("\n", "\\n") for line in lines)
 
 
-def measure(group: Sketch) -> tuple[int, int]:
+def measure(group: Outline) -> tuple[int, int]:
     """The longest chain of nodes, and a weight that layout time grows with: nodes, plus the ranks that edges span."""
     ends: dict[str, int] = {}
     weight = 0
@@ -90,9 +97,9 @@ def measure(group: Sketch) -> tuple[int, int]:
 
 
 class _Drawing:
-    def __init__(self, sketch: Sketch, progress: Progress | None, links: Mapping[Address, str]) -> None:
-        self.progress, self.links, self.nodes = progress, links, dict(walk(sketch))
-        self.critical = critical_path(sketch, progress) if progress and progress.end else {}
+    def __init__(self, graph: Outline, progress: Progress | None, links: Mapping[Address, str]) -> None:
+        self.progress, self.links, self.nodes = progress, links, dict(walk(graph))
+        self.critical = critical_path(graph, progress) if progress and progress.end else {}
         self.ids: dict[Address, str] = {}
         taken: set[str] = set()
         for number, (place, node) in enumerate(self.nodes.items()):
@@ -100,7 +107,7 @@ class _Drawing:
             self.ids[place] = f"cluster_{name}" if node.members else name
             taken.add(name)
 
-    def add_members(self, graph: graphviz.Digraph, group: Sketch, within: Address) -> None:
+    def add_members(self, graph: graphviz.Digraph, group: Outline, within: Address) -> None:
         members = group.members
         for member in members:
             place = (*within, member.name)
@@ -165,7 +172,7 @@ class _Drawing:
         return place
 
 
-def _description(node: Sketch) -> list[str]:
+def _description(node: Outline) -> list[str]:
     """The rows of a node's label: its name, what it is, and its tools."""
     rows = [f"<b>{_wrapped(node.name)}</b>"]
     note = node.note if node.kind in UNNAMED_KINDS else dotted(node.kind, node.note)
@@ -193,3 +200,66 @@ def _wrapped(text: str, width: int = LINE_LENGTH) -> str:
 
 def _font(markup: str, colour: str = MUTED, face: str = "Arial") -> str:
     return f'<font face="{face}" point-size="10" color="{colour}">{markup}</font>'
+
+
+# A `graphviz.Digraph` that draws by `dot`, by pygraphviz where that is missing or fails, or else as text.
+
+HINT = 'For a picture, install Graphviz or run: pip install "microcrew[plot]"'
+_one_layout_at_a_time = threading.Lock()  # the Graphviz library keeps global state
+
+
+class Picture(graphviz.Digraph):  # type: ignore[misc]
+    """`outline` is the same graph as text."""
+
+    outline = ""
+
+    def _repr_mimebundle_(self, *args: Any, **options: Any) -> Any:
+        try:
+            shown = super()._repr_mimebundle_(*args, **options)
+        except ConfigError as error:
+            return {"text/plain": f"{self.outline}\n\n{error}"}
+        if svg := shown.get("image/svg+xml"):
+            shown["text/html"] = _fitted(svg)
+        return {"text/plain": self.outline} | shown
+
+    # graphviz runs `dot` through these three, for `pipe`, `render` and `view`.
+
+    def _pipe_lines(self, engine: str, format: str, lines: Iterable[str], **options: Any) -> bytes:
+        source = list(lines)
+        try:
+            drawn: bytes = graphviz.pipe_lines(engine, format, iter(source), **options | {"quiet": True})
+        except graphviz.ExecutableNotFound:
+            return _by_pygraphviz(engine, format, source, HINT)
+        except (subprocess.CalledProcessError, OSError) as error:
+            return _by_pygraphviz(engine, format, source, f"Graphviz's dot failed: {error}. {HINT}")
+        return drawn or _by_pygraphviz(engine, format, source, f"Graphviz's dot drew nothing. {HINT}")
+
+    def _pipe_lines_string(self, *args: Any, encoding: str, **options: Any) -> str:
+        return self._pipe_lines(*args, input_encoding=encoding, **options).decode(encoding)
+
+    def _render(self, engine: str, format: str, source: str, outfile: Any = None, **options: Any) -> str:
+        try:
+            return str(graphviz.render(engine, format, source, outfile=outfile, **options))
+        except (graphviz.ExecutableNotFound, subprocess.CalledProcessError, OSError):
+            target = Path(outfile or f"{source}.{format}")
+            target.write_bytes(self.pipe(format=format, engine=engine))
+            return os.fspath(target)
+
+
+def _fitted(svg: str) -> str:
+    """Jupyter cuts an SVG off at the cell's edge. This shrinks to fit, but to no less than half its size."""
+    width = re.search(r'width="(\d+)pt"', svg)
+    least = int(width[1]) // 2 if width else 0
+    source = f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+    return (
+        f'<div style="overflow:auto"><img alt="The graph" src="{source}" style="max-width:max(100%,{least}pt)"></div>'
+    )
+
+
+def _by_pygraphviz(engine: str, format: str, source: list[str], otherwise: str) -> bytes:
+    if not importlib.util.find_spec("pygraphviz"):
+        raise ConfigError(otherwise)
+    import pygraphviz
+
+    with _one_layout_at_a_time:
+        return bytes(pygraphviz.AGraph(string="".join(source)).draw(format=format, prog=engine))

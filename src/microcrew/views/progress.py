@@ -1,4 +1,4 @@
-"""How far each node of a graph has got, over all its rounds and items, and which path took longest."""
+"""How far a run has got: each node over all its rounds and items, and a bar for a large map."""
 
 from __future__ import annotations
 
@@ -6,12 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
-from microcrew.records import events
-from microcrew.records.calls import Path, address
-from microcrew.records.sketch import Sketch
-from microcrew.records.usage import Usage
-from microcrew.runtime.trace import Trace
-from microcrew.views.words import dotted, duration, spent
+from microcrew import events
+from microcrew._core.trace import Trace
+from microcrew._messages import NodePath, Outline, Usage, address
+from microcrew.views.words import any_of, dotted, duration, spent
 
 Address = tuple[str, ...]
 
@@ -34,8 +32,8 @@ class NodeProgress:
     """One node. `seconds` is the time in which any of its rounds or items was running."""
 
     starts: int = 0
-    running: set[Path] = field(default_factory=set)
-    asking: dict[Path, int] = field(default_factory=dict)  # how many questions each of those has open
+    running: set[NodePath] = field(default_factory=set)
+    asking: dict[NodePath, int] = field(default_factory=dict)  # how many questions each of those has open
     since: float = 0.0
     seconds: float = 0.0
     usage: Usage = field(default_factory=Usage)
@@ -106,7 +104,7 @@ class Progress:
             self._nodes[address(event.path)].add(event)
 
     @property
-    def graph(self) -> Sketch:
+    def graph(self) -> Outline:
         return self._shape.graph
 
     def __getitem__(self, place: Address) -> NodeProgress:
@@ -116,14 +114,14 @@ class Progress:
         return node
 
 
-def walk(group: Sketch, within: Address = ()) -> Iterator[tuple[Address, Sketch]]:
+def walk(group: Outline, within: Address = ()) -> Iterator[tuple[Address, Outline]]:
     """Every node inside a group, each group before its members."""
     for member in group.members:
         yield (*within, member.name), member
         yield from walk(member, (*within, member.name))
 
 
-def critical_path(group: Sketch, progress: Progress, within: Address = ()) -> dict[Address, str | None]:
+def critical_path(group: Outline, progress: Progress, within: Address = ()) -> dict[Address, str | None]:
     """The chain of nodes whose times add up to the most, each with the name of the one before it."""
     seconds: dict[str, float] = {}  # of the longest chain that ends at each node
     before: dict[str, str | None] = {}
@@ -141,3 +139,50 @@ def critical_path(group: Sketch, progress: Progress, within: Address = ()) -> di
         path |= critical_path(members[name], progress, (*within, name))
         name = before[name]
     return path
+
+
+# How far a large map has got, kept at a constant cost for each event.
+
+
+class Bar:
+    """Is given the events inside one map."""
+
+    def __init__(self, start: events.MapStarted) -> None:
+        self.path, self.items = start.path, start.items
+        self.ended = self.failed = self.paused = self.reused = 0
+        self.finished = False
+        self.logged = 0  # how many had ended when a log last said so
+        self._began = self._now = start.time
+        self._usage = Usage()
+        self._replayed: dict[str | int, bool] = {}  # for each item under way, whether all its calls so far were
+
+    def add(self, event: events.Event) -> None:
+        self._now = event.time
+        item = event.path[len(self.path)]
+        if isinstance(event, events.ModelFinished | events.ToolFinished | events.StepFinished):
+            self._replayed[item] = event.reused and self._replayed.get(item, True)
+        if isinstance(event, events.ModelFinished) and not event.reused:
+            self._usage += event.reply.usage
+        if isinstance(event, events.ItemFinished) and len(event.path) == len(self.path) + 1:
+            replayed = self._replayed.pop(item, False)
+            self.ended += event.status != "cancelled"
+            self.failed += event.status == "failed"
+            self.paused += event.status == "paused"
+            self.reused += replayed and event.status == "done"
+
+    def finish(self, end: events.NodeFinished) -> None:
+        self.finished, self._now = True, end.time
+
+    @property
+    def caption(self) -> str:
+        counts = (any_of(self.failed, "failed"), any_of(self.paused, "paused"), any_of(self.reused, "reused"))
+        return dotted(f"{self.ended:,} of {self.items:,} items", *counts, self._time(), spent(self._usage))
+
+    def _time(self) -> str:
+        elapsed = self._now - self._began
+        if self.finished:
+            return duration(elapsed)
+        worked = self.ended - self.reused  # replayed items take no time, and say nothing of the pace
+        if not worked or self.ended == self.items:
+            return ""
+        return f"{duration(max(1, elapsed / worked * (self.items - self.ended)))} left"

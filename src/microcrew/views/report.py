@@ -6,21 +6,28 @@ import os
 import pathlib
 import time
 from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from math import inf
+from typing import Any, NamedTuple
 
 from markupsafe import Markup
 
-from microcrew.records import events
-from microcrew.records.calls import Path, address, label
-from microcrew.records.errors import ConfigError
-from microcrew.runtime.trace import Trace
+from microcrew import events
+from microcrew._attachments import Attachment
+from microcrew._core.trace import Trace
+from microcrew._messages import Message, ModelRequest, NodePath, Reply, Usage, address, label
+from microcrew._models import local
+from microcrew._models.conversation import as_text_protocol
+from microcrew._models.providers import LOCAL
+from microcrew._values import as_text, clip
+from microcrew.errors import ConfigError
 from microcrew.views import pages
-from microcrew.views.findings import by_money, explains, findings_of, shares_of
+from microcrew.views.pages import Seen
 from microcrew.views.plot import LARGE, measure, outline, picture_of
-from microcrew.views.progress import Progress, walk
-from microcrew.views.repeats import Seen
-from microcrew.views.timeline import Row, in_trouble, rows_of
-from microcrew.views.transcript import transcript, value_block
-from microcrew.views.words import totals
+from microcrew.views.progress import Address, Progress, walk
+from microcrew.views.timeline import Row, Span, in_trouble, rows_of
+from microcrew.views.words import count, dotted, readable, spent, totals, trouble
 
 MAX_WEIGHT = 8000  # of a graph that is drawn; the layout of a heavier one can take minutes
 MAX_ROWS = 1000  # of rounds, items and calls
@@ -68,7 +75,7 @@ def write_report(trace: Trace, path: str | os.PathLike[str]) -> pathlib.Path:
 
 def _rows_to_keep(rows: list[Row], linked: list[Row]) -> set[Row]:
     """Rounds, items and calls are kept whole: those linked to, those in trouble, the last, and then the first."""
-    units: dict[Path, list[Row]] = defaultdict(list)
+    units: dict[NodePath, list[Row]] = defaultdict(list)
     for row in rows:
         units[_unit_of(row)].append(row)
     kept = set(units[()])
@@ -89,7 +96,7 @@ def _rows_to_keep(rows: list[Row], linked: list[Row]) -> set[Row]:
     return kept
 
 
-def _unit_of(row: Row) -> Path:
+def _unit_of(row: Row) -> NodePath:
     """The innermost round, item or call that a row is in."""
     numbered = [length for length, part in enumerate(row.path, 1) if isinstance(part, int)]
     return row.path[: max(numbered, default=0)]
@@ -110,3 +117,205 @@ def _graph(progress: Progress, rows: set[Row]) -> str:
     if not found:
         return "Graphviz's dot gave no picture."
     return Markup('<svg class="large"' if weight > LARGE else "<svg") + Markup(rest)
+
+
+# What a report says first: what went wrong and where, and which nodes took the time and the money.
+
+FATAL, NODE, TOOL = range(3)  # what failed: the run, or only a node or a tool call
+
+
+@dataclass
+class Finding:
+    """One error, and each row in which it came."""
+
+    title: str
+    text: str
+    level: int  # FATAL, NODE or TOOL
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def fatal(self) -> bool:
+        return self.level == FATAL
+
+
+@dataclass
+class Share:
+    """One node's sums over all its rounds and items. Its time leaves out that of the nodes inside it."""
+
+    name: str
+    slowest: Row
+    runs: int = 0
+    working: float = 0.0
+    limited: float = 0.0  # waiting for a rate limit or a retry
+    asking: float = 0.0  # waiting for a person
+    usage: Usage = field(default_factory=Usage)
+
+    @property
+    def seconds(self) -> float:
+        return self.working + self.limited + self.asking
+
+
+def findings_of(rows: list[Row]) -> list[Finding]:
+    """The gravest come first, and of those the commonest."""
+    found: dict[tuple[str, str, int], Finding] = {}
+
+    def note(row: Row, title: str, text: str, level: int) -> None:
+        found.setdefault((title, text, level), Finding(title, text, level)).rows.append(row)
+
+    for row in rows:
+        name = row.path[-1]
+        if row.end and row.status == "failed" and not _only_passes_on(row):
+            fatal = all(outer.status == "failed" for outer in row.lineage)
+            note(row, f"{name} failed", row.end.error, FATAL if fatal else NODE)
+        for call in row.failed_tools:
+            note(row, f"{name}'s call of {call.name} failed", call.result, TOOL)
+    return sorted(found.values(), key=lambda finding: (finding.level, -len(finding.rows)))
+
+
+def explains(findings: list[Finding], error: str) -> bool:
+    """Whether a run's error is no more than its nodes' errors. That of a budget or a store is its own."""
+    return not error or any(finding.fatal and finding.text[:80] in error for finding in findings)
+
+
+def by_money(shares: list[Share]) -> list[Share]:
+    """The dearest first. Those with no price go by their tokens."""
+    paying = [share for share in shares if share.usage.requests]
+    return sorted(paying, key=lambda share: (share.usage.cost or 0, share.usage.total_tokens or 0), reverse=True)
+
+
+def shares_of(rows: list[Row], groups: set[Address]) -> list[Share]:
+    by_node: dict[Address, list[Row]] = defaultdict(list)
+    for row in rows:
+        if row.spans and address(row.path) not in groups:
+            by_node[address(row.path)].append(row)
+    return [_share(" / ".join(place), own) for place, own in by_node.items()]
+
+
+def _only_passes_on(row: Row) -> bool:
+    """A group fails when a member does. An agent outlives the nodes that it calls, so its error is its own."""
+    return any(child.status == "failed" and child.unit != "call" for child in row.children)
+
+
+def _share(name: str, rows: list[Row]) -> Share:
+    share = Share(name, max(rows, key=lambda row: _covered(row.spans[:1])), len(rows))
+    for row in rows:
+        inside = [child.spans[0] for child in row.children if child.spans]
+        waits = [span for span in row.spans if span.kind in ("wait", "person")]
+        asking = _covered(span for span in waits if span.kind == "person")
+        share.asking += asking
+        share.limited += _covered(waits) - asking
+        share.working += max(0.0, _covered(row.spans[:1]) - _covered(waits + inside))
+        share.usage += row.usage
+    return share
+
+
+def _covered(spans: Iterable[Span]) -> float:
+    """The time in which any of them lasted."""
+    seconds, reached = 0.0, -inf
+    for span in sorted(spans, key=lambda span: span.start):
+        seconds += max(0.0, span.end - max(span.start, reached))
+        reached = max(reached, span.end)
+    return seconds
+
+
+# What one node was sent, said and did, as blocks of text in order.
+
+MAX_MESSAGES = 6  # of one request that show without a click
+MAX_DATA = 20_000  # characters of a value that is not text, such as a map's list
+
+
+class Block(NamedTuple):
+    """`kind` is its colour, or `request` for a heading. One with others `inside` is folded."""
+
+    title: str
+    text: str = ""
+    kind: str = "plain"
+    attachments: Sequence[Attachment] = ()
+    inside: Sequence[Block] = ()
+
+
+def value_block(title: str, value: Any, kind: str = "plain") -> Block:
+    text, attachments = readable(value, indent=2)
+    return Block(title, text if isinstance(value, str) else clip(text, MAX_DATA), kind, attachments)
+
+
+def transcript(row: Row) -> Iterator[Block]:
+    own, is_agent = row.own, row.kind == "agent"
+    replies = [event.reply for event in own if isinstance(event, events.ModelFinished)]
+    call = sent = ModelRequest((), ())
+    requests, reply = 0, Reply(Message("assistant"))
+    for event in own:
+        match event:
+            case events.ModelStarted():
+                before = replace(sent, messages=(*sent.messages, reply.message))
+                if not is_agent and event.messages and event.messages[0].role != "assistant":
+                    call = before = ModelRequest((), ())  # it does not go on from the last reply
+                call = ModelRequest(event.path, call.messages + event.messages, event.tools, event.schema)
+                reply = replies[requests] if requests < len(replies) else reply
+                sent = _as_sent(call, reply)
+                requests += 1
+                yield from _request(
+                    requests, dotted(event.model, "" if sent == call else "text protocol"), sent, before
+                )
+            case events.ModelFinished():
+                if event.reply.message.reasoning:
+                    yield Block("reasoning", event.reply.message.reasoning)
+                title = dotted(_marked("reply", event.reused), spent(event.reply.usage))
+                yield Block(title, _said(event.reply.message), "model")
+                if event.reply.problem:
+                    yield Block("unusable reply", event.reply.problem, "wait")
+            case events.ToolStarted():
+                yield value_block(f"call: {event.name}", event.arguments, "tool")
+            case events.ToolFinished():
+                outcome, kind = ("failed", "failed") if event.failed else ("result", "tool")
+                title = _marked(f"{outcome}: {event.name}", event.reused)
+                yield Block(title, event.result, kind, event.attachments)
+            case events.StepFinished() if is_agent:
+                yield Block(_marked("check", event.reused), "The answer was checked.", "tool")
+            case events.Asked():
+                yield Block("question", event.question.text, "person")
+            case events.RoundFinished():
+                yield Block(f"round {event.round}", f"The condition was {'met' if event.satisfied else 'not met'}.")
+            case events.NodeFinished():
+                if event.error:
+                    yield Block("error" if event.status == "failed" else event.status, event.error, event.status)
+                is_the_reply = isinstance(event.output, str) and event.output == reply.message.content
+                if event.output is not None and not is_the_reply:
+                    yield value_block("output", event.output, "done")
+            case events.Notice():
+                yield Block("notice", event.text, "wait")
+            case _ if trouble(event):
+                yield Block(event.kind.replace("_", " "), trouble(event), "wait")
+
+
+def _as_sent(call: ModelRequest, reply: Reply) -> ModelRequest:
+    if not reply.by_text:
+        return call
+    return local.as_sent(call) if reply.model.split(":")[0] == LOCAL.name else as_text_protocol(call)
+
+
+def _request(number: int, facts: str, call: ModelRequest, before: ModelRequest) -> Iterator[Block]:
+    """What a request adds to the conversation so far, so that the page grows only linearly with it."""
+    known = 0
+    for new, old in zip(call.messages, before.messages, strict=False):
+        if new is not old and (new.role, _said(new)) != (old.role, _said(old)):
+            break
+        known += 1
+    begins = f"begins with the first {count(known, 'message')} above" if known else ""
+    yield Block(f"Request {number}", dotted(facts, begins), "request")
+    if call.tools and call.tools != before.tools:
+        names = ", ".join(tool.name for tool in call.tools)
+        yield Block(f"Tools offered: {names}", inside=[value_block("schemas", call.tools)])
+    blocks = [Block(new.role, _said(new), attachments=new.attachments) for new in call.messages[known:]]
+    if len(blocks) > MAX_MESSAGES:
+        blocks[:-1] = [Block(f"{len(blocks) - 1} earlier messages", inside=blocks[:-1])]
+    yield from blocks
+
+
+def _said(message: Message) -> str:
+    calls = (f"{call.name}({as_text(call.arguments)})" for call in message.tool_calls)
+    return "\n".join(filter(None, [message.content, *calls]))
+
+
+def _marked(title: str, reused: bool) -> str:
+    return dotted(title, "reused") if reused else title

@@ -9,13 +9,11 @@ from functools import cached_property
 from math import inf
 from typing import Any
 
-from microcrew.records import events
-from microcrew.records.calls import Path, address
-from microcrew.records.usage import Usage
-from microcrew.runtime.event_log import EventLog
+from microcrew import events
+from microcrew._core.trace import EventLog
+from microcrew._messages import NodePath, Usage, address
 from microcrew.views.progress import Progress, walk
-from microcrew.views.values import item_name
-from microcrew.views.words import trouble
+from microcrew.views.words import item_name, trouble
 
 
 @dataclass
@@ -29,7 +27,7 @@ class Span:
 @dataclass(eq=False)
 class Row:
     number: int
-    path: Path
+    path: NodePath
     kind: str  # its node's
     parent: Row | None
     own: list[events.Event]
@@ -112,14 +110,14 @@ class Row:
 
 def rows_of(past: EventLog, progress: Progress) -> list[Row]:
     """In the order in which they began, and then the nodes that the run never reached."""
-    by_path: dict[Path, list[Any]] = defaultdict(list)
+    by_path: dict[NodePath, list[Any]] = defaultdict(list)
     for event in past:
         by_path[event.path].append(event)
     paths = [event.path for event in past if isinstance(event, events.NodeStarted | events.NodeFinished)]
     reached = set(map(address, paths))
     paths += [place for place, _ in walk(progress.graph) if place not in reached]
     kinds = {place: node.kind for place, node in walk(progress.graph)}
-    rows: dict[Path, Row] = {}
+    rows: dict[NodePath, Row] = {}
     for path in dict.fromkeys(paths):
         own = by_path[path]
         parent = next((rows[outer] for outer in _prefixes(path) if outer in rows), None)
@@ -147,7 +145,7 @@ def in_trouble(rows: list[Row]) -> list[Row]:
     return sorted((row for row in rows if row.troubled), key=lambda row: row.status != "failed")
 
 
-def _prefixes(path: Path) -> Iterator[Path]:
+def _prefixes(path: NodePath) -> Iterator[NodePath]:
     return (path[:length] for length in range(len(path) - 1, 0, -1))
 
 

@@ -1,13 +1,18 @@
-"""The wording that all views share, and text made safe to show."""
+"""The wording that all views share, values as people read them, and text made safe to show."""
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
-from microcrew.records import events
-from microcrew.records.usage import Usage
+from microcrew import events
+from microcrew._attachments import JSON_KEY, Attachment
+from microcrew._messages import Usage
+from microcrew._values import jsonable
 
 # Controls but for tab and newline, marks that reorder a line, and what no encoder or XML parser accepts.
 _HARMFUL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -101,3 +106,43 @@ def trouble(event: events.Event) -> str:
         case events.FellBack():
             return f"falls back from {event.model} to {event.to}: {event.reason}"
     return ""
+
+
+# A run's inputs, items and outputs as people read them.
+
+
+def readable(value: Any, indent: int | None = None) -> tuple[str, list[Attachment]]:
+    """A value as text, and the attachments in it, which the text only names."""
+    found: list[Attachment] = []
+    plain = _plain(value, found)
+    text = plain if isinstance(plain, str) else json.dumps(plain, indent=indent, ensure_ascii=False)
+    return text, found
+
+
+def item_name(item: Any) -> str:
+    """A few words of an item's content. Those of a row are its values, since every row has the same keys."""
+    plain = _plain(item, [])
+    parts = list(plain.values()) if isinstance(plain, dict) else [plain]
+    return one_line(", ".join(readable(part)[0] for part in parts if part not in (None, "")), 60)
+
+
+def _plain(value: Any, found: list[Attachment]) -> Any:
+    def visit(part: Any) -> Any:
+        if not isinstance(part, Attachment | dict | list | tuple):
+            part = jsonable(part)
+        if isinstance(part, dict) and JSON_KEY in part:
+            with suppress(ValueError):  # it only looks like a stored attachment
+                part = Attachment.from_json(part)
+        if isinstance(part, Attachment):
+            found.append(part)
+            return part.name or str(part)
+        if isinstance(part, dict):
+            return {str(key): visit(inner) for key, inner in part.items()}
+        if isinstance(part, list | tuple):
+            return [visit(inner) for inner in part]
+        return part
+
+    try:
+        return visit(value)
+    except RecursionError:  # it holds itself
+        return str(value)

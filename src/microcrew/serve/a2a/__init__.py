@@ -5,7 +5,7 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
-from microcrew.records.errors import ConfigError, require
+from microcrew.errors import ConfigError, require
 from microcrew.serve.service import Service
 
 CARD = "/.well-known/agent-card.json"
@@ -18,7 +18,7 @@ def a2a_routes(service: Service) -> APIRouter:
     async def agent_card(request: Request) -> Response:
         """What the crew is and how to call it. It needs the extra `a2a`."""
         await _load()
-        from microcrew.serve.a2a.card import card_of
+        from microcrew.serve.a2a.handler import card_of
 
         address = str(request.url.replace(query="")).removesuffix(CARD) + "/a2a"
         return card_of(service.crew, address, request.app.state.is_guarded)

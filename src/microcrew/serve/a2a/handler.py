@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -11,22 +11,26 @@ from typing import Any, NoReturn
 from a2a import types
 from a2a.server.context import ServerCallContext
 from a2a.server.request_handlers import RequestHandler, validate_request_params
+from a2a.server.request_handlers.response_helpers import agent_card_to_dict
 from a2a.server.routes import create_jsonrpc_routes
+from a2a.types import Artifact, Message, Part, Role, Task, TaskArtifactUpdateEvent, TaskState, TaskStatusUpdateEvent
 from a2a.utils import errors
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
 
-from microcrew.a2a.parts import values_of
-from microcrew.records.attachment import Attachment
-from microcrew.records.errors import GraphError, StoreError
-from microcrew.records.values import jsonable
-from microcrew.serve.a2a.tasks import Update, as_task, ended, updates
-from microcrew.serve.answer import speakers_of
-from microcrew.serve.forms import decode_attachments
+from microcrew._a2a import APPROVAL, as_parts, values_of
+from microcrew._attachments import Attachment
+from microcrew._messages import NodePath
+from microcrew._values import jsonable
+from microcrew.crew import Crew
+from microcrew.errors import GraphError, StoreError
+from microcrew.events import Event, NodeStarted, RunFinished
+from microcrew.serve.chat import Answer, speakers_of
+from microcrew.serve.dispatch import Caller, RunRequest, Submission, as_answer, digest
 from microcrew.serve.guard import caller_of
-from microcrew.serve.job import CUT_SHORT, Job
-from microcrew.serve.ledger import StoreLedger
-from microcrew.serve.orders import Caller, Order, Wish, as_answer, digest
+from microcrew.serve.jobs import CUT_SHORT, Job, StoreLedger
+from microcrew.serve.schemas import decode_attachments
 from microcrew.serve.service import Service, log
 
 MAX_CONTEXT_ID = 200  # characters, as of any session's id
@@ -110,34 +114,34 @@ class Handler(RequestHandler):
             wish = self._asking(message.context_id or digest(key), inputs)
         return await self._service.start(caller, replace(wish, content=content, waits=False, deltas=deltas))
 
-    def _asking(self, context_id: str, inputs: dict[str, Any]) -> Wish:
+    def _asking(self, context_id: str, inputs: dict[str, Any]) -> Submission:
         caller = self._caller
         session = None if caller.hops else caller.stored_session(context_id)
         as_stored = jsonable(inputs if caller.user is None else inputs | {"user": caller.user})
 
-        async def decide() -> Order:
+        async def decide() -> RunRequest:
             last = await self._service.latest(caller, context_id) if session else None
             # To the protocol that task has ended for good, but a new one would repeat what it has done.
             if last and last.status in CUT_SHORT and jsonable(last.inputs) == as_stored:
-                return Order(earlier=last)
-            return Order(inputs)
+                return RunRequest(earlier=last)
+            return RunRequest(inputs)
 
-        return Wish(decide, session=session)
+        return Submission(decide, session=session)
 
-    async def _answering(self, message: types.Message, inputs: dict[str, Any]) -> Wish:
+    async def _answering(self, message: types.Message, inputs: dict[str, Any]) -> Submission:
         arrived = time.time()
 
-        async def decide() -> Order:
+        async def decide() -> RunRequest:
             job = await self._service.known(self._caller, message.task_id)
             # What was sent before a question was asked was not meant for it.
             if not (job.end and job.questions and job.end.time <= arrived):
                 raise HTTPException(409, "That task waited for no answer. Leave out the taskId to begin another.")
-            return Order(earlier=job, answers={job.questions[0].id: as_answer(inputs.get("message"))})
+            return RunRequest(earlier=job, answers={job.questions[0].id: as_answer(inputs.get("message"))})
 
         job = await self._service.known(self._caller, message.task_id)
         if job.session and message.context_id not in ("", self._caller.session_id(job)):
             raise errors.InvalidParamsError("That task belongs to another context. Leave out the contextId.")
-        return Wish(decide, session=job.session)
+        return Submission(decide, session=job.session)
 
     def _updates(self, job: Job) -> AsyncGenerator[Update]:
         return updates(job, self._caller, self._service.follow(job), speakers_of(self._service.crew))
@@ -188,3 +192,116 @@ def _as_protocol_errors() -> Iterator[None]:
         if error.status_code in ERRORS:
             raise ERRORS[error.status_code](error.detail) from None
         raise
+
+
+# A run as an A2A task, and its events as that task's updates.
+
+Update = Task | TaskStatusUpdateEvent | TaskArtifactUpdateEvent
+
+ARTIFACT = "output"
+STATES = {
+    "running": TaskState.TASK_STATE_WORKING,
+    "done": TaskState.TASK_STATE_COMPLETED,
+    "paused": TaskState.TASK_STATE_INPUT_REQUIRED,
+    "failed": TaskState.TASK_STATE_FAILED,
+    "interrupted": TaskState.TASK_STATE_FAILED,
+    "cancelled": TaskState.TASK_STATE_CANCELED,
+}
+
+
+def as_task(job: Job, caller: Caller) -> Task:
+    task = Task(id=job.run_id, context_id=caller.session_id(job) or job.run_id)
+    task.status.state = STATES[job.status]
+    if not job.end or job.status == "running":
+        return task
+    task.status.timestamp.FromMilliseconds(int(job.end.time * 1000))
+    if job.status == "done":
+        task.artifacts.append(Artifact(artifact_id=ARTIFACT, parts=as_parts(job.end.output)))
+    elif job.questions:
+        _say(task, job.response())
+        task.status.message.metadata.update({APPROVAL: job.questions[0].approval})
+    elif job.end.error:
+        _say(task, job.end.error)
+    return task
+
+
+def _say(task: Task, text: str) -> None:
+    message = Message(message_id=digest(task.id, text, task.status.timestamp.ToMilliseconds()), role=Role.ROLE_AGENT)
+    message.task_id, message.context_id = task.id, task.context_id
+    message.parts.extend(as_parts(text))
+    task.status.message.CopyFrom(message)
+
+
+async def ended(job: Job, events: AsyncIterator[Event]) -> Job:
+    """The run as its events leave it, whatever another request has made of it since."""
+    async for event in events:
+        job = _after(job, event)
+    return job
+
+
+def _after(job: Job, event: Event) -> Job:
+    return replace(job, status=event.status, end=event) if isinstance(event, RunFinished) else job
+
+
+async def updates(
+    job: Job, caller: Caller, events: AsyncIterator[Event], speakers: list[NodePath]
+) -> AsyncGenerator[Update]:
+    working = as_task(replace(job, status="running"), caller)
+    yield working
+    answer, sent = Answer(speakers), ""
+    async for event in events:
+        job = _after(job, event)
+        if isinstance(event, NodeStarted) and len(event.path) == 1:
+            update = _status_update(working)
+            update.metadata.update({"node": event.node})  # in a message, clients would take it for the answer
+            yield update
+        elif piece := answer.add(event):
+            yield _artifact_update(working, as_parts(piece), append=bool(sent), is_last=False)
+            sent += piece
+    task = as_task(job, caller)
+    for artifact in task.artifacts:
+        whole = artifact.parts[0].text
+        if sent and whole.startswith(sent):
+            yield _artifact_update(task, as_parts(whole.removeprefix(sent)), append=True, is_last=True)
+        else:  # which replaces what a model said before it had to start again
+            yield _artifact_update(task, list(artifact.parts), append=False, is_last=True)
+    yield _status_update(task)
+
+
+def _status_update(task: Task) -> TaskStatusUpdateEvent:
+    return TaskStatusUpdateEvent(task_id=task.id, context_id=task.context_id, status=task.status)
+
+
+def _artifact_update(task: Task, parts: list[Part], append: bool, is_last: bool) -> TaskArtifactUpdateEvent:
+    artifact = Artifact(artifact_id=ARTIFACT, parts=parts)
+    return TaskArtifactUpdateEvent(
+        task_id=task.id, context_id=task.context_id, artifact=artifact, append=append, last_chunk=is_last
+    )
+
+
+# A crew's agent card. It names the crew's members, and keeps their prompts to itself.
+
+TEXT_AND_DATA = ["text/plain", "application/json"]
+FILES = ["image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf"]
+
+
+def card_of(crew: Crew, address: str, is_guarded: bool) -> JSONResponse:
+    members = [plan.name for plan in crew.prepare_run().plan.members.values()]
+    description = f"The crew {crew.name}: {', '.join(members)}."
+    card = types.AgentCard(
+        name=crew.name,
+        description=description,
+        version="1",
+        supported_interfaces=[
+            types.AgentInterface(url=address, protocol_binding="JSONRPC", protocol_version=version)
+            for version in ("1.0", "0.3")
+        ],
+        capabilities=types.AgentCapabilities(streaming=True),
+        default_input_modes=TEXT_AND_DATA + FILES,
+        default_output_modes=TEXT_AND_DATA + FILES,
+        skills=[types.AgentSkill(id="run", name=crew.name, description=description, tags=members)],
+    )
+    if is_guarded:
+        card.security_schemes["bearer"].http_auth_security_scheme.scheme = "Bearer"
+        card.security_requirements.add().schemes["bearer"].SetInParent()
+    return JSONResponse(agent_card_to_dict(card))

@@ -10,11 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from microcrew.records.errors import require
+from microcrew.errors import require
 from microcrew.toolkits.database import Database
-from microcrew.toolkits.documents.listing import Stamp
 from microcrew.toolkits.documents.ranking import Ranking, pack_terms, pack_vector
-from microcrew.toolkits.documents.reading import Passage, read_passages
+from microcrew.toolkits.documents.reading import Passage, Stamp, read_passages
 from microcrew.toolkits.embedding import Embedder
 
 T = TypeVar("T")

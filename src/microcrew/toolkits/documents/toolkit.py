@@ -8,13 +8,12 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from microcrew.records.errors import ConfigError, ToolError, require
-from microcrew.records.values import valid_unicode
-from microcrew.toolkits.documents.listing import Listing
-from microcrew.toolkits.documents.reading import Passage
+from microcrew._values import valid_unicode
+from microcrew.errors import ConfigError, ToolError, require
+from microcrew.toolkits.documents.reading import Listing, Passage
 from microcrew.toolkits.embedding import Embedder
-from microcrew.toolkits.folder import Folder
-from microcrew.tools.tool import tool
+from microcrew.toolkits.files import Folder
+from microcrew.tools import tool
 
 if TYPE_CHECKING:
     from microcrew.toolkits.documents.index import Contents

@@ -1,0 +1,276 @@
+"""`ModelClient.request`: getting a model's reply. The request is paced, posted and read here."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import json
+import math
+import time
+from collections.abc import Awaitable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from microcrew import _sync
+from microcrew._messages import Message, ModelRequest, NodePath, Reply, Usage
+from microcrew._models import transport
+from microcrew._models.conversation import attached, by_text_protocol, pictures_in, size
+from microcrew._models.failures import Failure, classify, is_error
+from microcrew._models.formats import Decoded, to_json
+from microcrew._models.llm import LLM, Endpoint, InProcessLLM, LLMLike, ServiceState, choose, listed, named_model
+from microcrew._models.pacing import Ticket
+from microcrew._models.replies import Deltas, normalised
+from microcrew._models.retry import CUT_OFF, ROOMY, GaveUp, Retry
+from microcrew.errors import ConfigError, ModelError, ModelTimeout, ModelUnavailable, describe
+from microcrew.events import Emit, FellBack, Notice, TextDelta, Waiting
+
+# The services' words for why a reply is not whole, in OpenTelemetry's terms.
+_ENDINGS = {
+    **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(("content_filter", "refusal"), "content_filter"),
+    **dict.fromkeys(("schema_enforcement_failed", "error", "incomplete", "abort"), "error"),
+}
+
+
+class ModelClient:
+    """The models of one run. With `deltas`, replies are streamed."""
+
+    def __init__(self, deltas: bool = False) -> None:
+        self.deltas = deltas
+        self._endpoints: dict[object, list[Endpoint]] = {}
+        self._resting: dict[ServiceState, GaveUp] = {}  # The models that are passed over for now.
+        self._switches: set[tuple[NodePath, Endpoint, str]] = set()
+        self._announced = False
+
+    def endpoints(self, llm: LLMLike) -> list[Endpoint]:
+        """Those that a setting means, in the order in which they are tried."""
+        key = llm if isinstance(llm, str | LLM | None) else tuple(listed(llm))
+        if key not in self._endpoints:
+            self._endpoints[key] = [Endpoint(one) for one in choose(llm)]
+        return self._endpoints[key]
+
+    def check(self, llms: Iterable[LLMLike], priced: bool = False) -> None:
+        """Raise a `ConfigError` if a setting could never work, or if prices are needed and one is unknown."""
+        for llm in {id(llm): llm for llm in llms}.values():
+            usable = [endpoint for endpoint in self.endpoints(llm) if not endpoint.problem]
+            if not usable:
+                raise ConfigError("\n".join(endpoint.problem for endpoint in self.endpoints(llm)))
+            for endpoint in usable if priced else ():
+                endpoint.prices.check()
+
+    def most_cost(self, llm: LLMLike, request: ModelRequest, priced: bool) -> tuple[int, float]:
+        """The most tokens and dollars that a request is likely to cost, on any model in the list."""
+        read = math.ceil(size(request.messages, request.tools) / 2000) * 1000  # A token is rarely under two bytes.
+        endpoints = [endpoint for endpoint in self.endpoints(llm) if not endpoint.problem]
+        written = max(endpoint.llm.max_tokens or ROOMY for endpoint in endpoints)
+        usages = [Usage(read, written, 1), Usage(read + written, 0, 1)] if priced else []
+        costs = [endpoint.prices.charged(usage).cost or 0.0 for endpoint in endpoints for usage in usages]
+        return read + written, max(costs, default=0.0)
+
+    async def request(self, llm: LLMLike, request: ModelRequest, emit: Emit) -> Reply:
+        """The reply of the first model in the list that gives one."""
+        endpoints = self.endpoints(llm)
+        if llm is None and endpoints[0].provider.embedded and not (self._announced or named_model()):
+            self._announced = True
+            emit(Notice, "No model is set, so the embedded one runs on this machine. Set llm= to choose another.")
+        errors: list[ModelError | ConfigError] = []
+        for place, endpoint in enumerate(endpoints, 1):
+            fallback = next((later for later in endpoints[place:] if not later.problem), None)
+            try:
+                return await self._request_from(endpoint, request, emit, fallback is not None)
+            except (ModelError, ConfigError) as error:
+                errors.append(error)
+            switch = (request.path, endpoint, str(errors[-1]))
+            if fallback and switch not in self._switches:  # A model that is only passed over again is no news.
+                self._switches.add(switch)
+                emit(FellBack, endpoint.name, fallback.name, str(errors[-1]))
+        raise _as_one(errors)
+
+    async def _request_from(self, endpoint: Endpoint, request: ModelRequest, emit: Emit, has_fallback: bool) -> Reply:
+        """One model's reply. This is the only loop that sends a request again, and `Retry` says when and how."""
+        if endpoint.problem:
+            raise ConfigError(endpoint.problem)
+        resting = self._resting.get(endpoint.state)
+        if resting and time.monotonic() < resting.until and (has_fallback or resting.kind == "spent"):
+            raise resting.error()
+        retry = Retry(endpoint, emit, has_fallback)
+        while True:
+            readable = request
+            if request.has_attachments and not isinstance(endpoint.llm, InProcessLLM):
+                readable = await endpoint.documents.readable(request)
+            sending = _Request(endpoint, endpoint.cuts.apply(readable), retry, emit, self.deltas)
+            outcome: Reply | Failure
+            try:
+                outcome = await sending.reply()
+            except Failure as failure:
+                outcome = failure  # What is raised outside this block has no chain, in which a key could hide.
+            decision = await retry.after(readable, outcome)
+            if isinstance(decision, GaveUp):
+                self._resting[endpoint.state] = decision
+                raise decision.error()
+            if decision:
+                return sending.finished(decision)
+
+
+def _as_one(errors: list[ModelError | ConfigError]) -> Exception:
+    if len(errors) == 1:
+        return errors[0]
+    message = "\n  ".join(["No model in the list gave a reply.", *map(str, errors)])
+    if all(isinstance(error, ModelTimeout) for error in errors):
+        return ModelTimeout(message)
+    if all(isinstance(error, ModelUnavailable | ConfigError) for error in errors):
+        return ModelUnavailable(message)
+    return ModelError(message)
+
+
+class _Request:
+    """One try at a reply. What the service does wrong is raised as a `Failure`."""
+
+    def __init__(self, endpoint: Endpoint, request: ModelRequest, retry: Retry, emit: Emit, streamed: bool) -> None:
+        self.endpoint, self.request, self.retry, self.emit, self.streamed = endpoint, request, retry, emit, streamed
+        self.by_text = endpoint.by_text
+        self.deltas: Deltas | None = None
+
+    def reply(self) -> Awaitable[Reply]:
+        """Tools go as the service's own, or as text in the prompt, or with guidance for the embedded model."""
+        endpoint, request = self.endpoint, self.request
+        if not self.by_text:
+            return self._send(self.retry.with_cached_tools(request), {})
+        if not endpoint.provider.embedded:
+            return by_text_protocol(request, self._send)
+        from microcrew._models import local
+
+        return local.converse(request, self._send, endpoint.model, endpoint.llm.reasoning, endpoint.llm.max_tokens)
+
+    def finished(self, reply: Reply) -> Reply:
+        """The reply, with its reasoning, its calls and its answer each in their own field."""
+        endpoint = self.endpoint
+        message = normalised(reply.message, self.request, endpoint.provider.think_tag)
+        if not message.tool_calls:
+            endpoint.encoded.pop(self.request.path, None)
+        if self.deltas and not reply.problem:
+            self.deltas.finish(message.content)
+        reason = reply.finish_reason or ("tool_call" if message.tool_calls else "stop")
+        return Reply(message, reply.usage, reply.problem, endpoint.name, self.by_text, reason)
+
+    async def _send(self, request: ModelRequest, extra: dict[str, Any], /, after: str = "") -> Reply:
+        """Post a request once, when the rate limit allows. Of a streamed reply, only what follows `after` is shown."""
+        endpoint = self.endpoint
+        if request.has_attachments and not await sees(endpoint):
+            raise Failure("blind", "was given a picture, or a PDF with a scanned page")
+        if self.streamed:
+            show = functools.partial(self.emit, TextDelta)
+            self.deltas = Deltas(show, bool(self.request.tools), after, endpoint.provider.think_tag)
+        if isinstance(endpoint.llm, InProcessLLM):
+            return self._from_this_process(await endpoint.llm.reply(request))
+        if endpoint.provider.embedded and not endpoint.address.url:
+            from microcrew._models import local
+
+            endpoint.aim(*await _sync.call(local.start, endpoint.model))
+
+        body = self.retry.body_for(request, extra, self.streamed)
+        http = await transport.client_for(endpoint.provider, endpoint.address, endpoint.network)
+        limiter, ticket = endpoint.state.limiter, self._ticket(request, body)
+        await limiter.admit(ticket, lambda wait: self.emit(Waiting, endpoint.name, wait), self.retry.is_retry)
+        headers: Mapping[str, str] = {}
+        usage = None
+        try:
+            async with asyncio.timeout(endpoint.timeout):
+                own_headers = await endpoint.credentials.headers()
+                async with http.post(endpoint.address.full_url, own_headers, body) as response:
+                    headers = response.headers
+                    reply = self._as_reply(await self._receive(response))
+            usage = reply.usage
+            return reply
+        except TimeoutError:
+            failure = Failure("timeout", f"did not finish its reply within {endpoint.timeout:g} s")
+        except transport.Unreachable as error:
+            failure = error.as_failure(endpoint.address.url, endpoint.credentials.scrub)
+        except Failure as error:
+            failure = error
+        finally:
+            limiter.settle(ticket, headers, usage)
+        if failure.kind == "limited":
+            failure.delay = limiter.refuse(ticket, failure.delay)
+        raise failure
+
+    def _from_this_process(self, reply: Reply) -> Reply:
+        if self.deltas:
+            self.deltas.feed(reply.message.content)
+        return reply if reply.usage.charges else replace(reply, usage=self.endpoint.prices.charged(reply.usage))
+
+    def _ticket(self, request: ModelRequest, body: bytes) -> Ticket:
+        """The rate limiter weighs a request by its text, without the JSON around it, and by its pictures."""
+        text_size, pictures = len(body) - 30 * (len(request.messages) + 1), 0
+        if request.has_attachments:
+            text_size -= sum(len(attachment.data) for attachment in attached(request)) * 4 // 3
+            pictures = pictures_in(attached(request))
+        return Ticket(max(16, text_size), self.retry.limit.tokens, pictures)
+
+    async def _receive(self, response: transport.Response) -> Decoded:
+        scrub = self.endpoint.credentials.scrub
+
+        def checked(body: Any) -> Any:
+            if response.status != 200 or is_error(body):
+                raise classify(response.status, response.headers, body, scrub, self.request)
+            return body
+
+        try:
+            if not response.is_stream:
+                return self.endpoint.format.decode(checked(_parsed(await response.text())))
+            stream = self.endpoint.format.Stream()
+            async for piece in response.pieces():
+                text = stream.feed(checked(piece))
+                if text and self.deltas:
+                    self.deltas.feed(text)
+            if not stream.ended:
+                raise Failure("transient", "broke off its reply")
+            return self.endpoint.format.decode(checked(stream.body()))
+        except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
+            cause = scrub(describe(error))
+        raise Failure("transient", f"sent a reply that can't be read ({cause})")
+
+    def _as_reply(self, said: Decoded) -> Reply:
+        calls, opaque = tuple(said.calls), said.opaque or None
+        issuer = self.endpoint.issuer if opaque or any(call.opaque for call in calls) else ""
+        message = Message("assistant", said.text, calls, reasoning=said.reasoning, opaque=opaque, issuer=issuer)
+        ending = str(said.ending).lower().partition(":")[0]
+        reason, problem = _ENDINGS.get(ending, ""), ""
+        if reason:
+            problem = CUT_OFF if reason == "length" else f"The service stopped your reply ({ending})."
+        return Reply(
+            message, self.endpoint.prices.charged(said.usage, said.cache_writes or 0), problem, "", False, reason
+        )
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return transport.from_json(text)
+    except ValueError:
+        if text.lstrip().startswith("{") and '"choices"' in text:  # half a reply, whose words are no error's
+            raise
+        return text
+
+
+# Whether a model can see, where that can be known before a picture is sent.
+
+
+async def sees(endpoint: Endpoint) -> bool:
+    """True unless the provider's row, or the service itself, says otherwise."""
+    if endpoint.sees is None:
+        endpoint.sees = (
+            await _listed_with_vision(endpoint) if endpoint.provider.capabilities_path else endpoint.provider.sees
+        )
+    return endpoint.sees is not False
+
+
+async def _listed_with_vision(endpoint: Endpoint) -> bool | None:
+    """Ollama drops a picture that its model can't see, and answers all the same. None if it does not tell."""
+    client = await transport.client_for(endpoint.provider, endpoint.address, endpoint.network)
+    url, body = endpoint.address.url + endpoint.provider.capabilities_path, to_json({"model": endpoint.model})
+    try:
+        async with asyncio.timeout(transport.CONNECT):
+            async with client.post(url, await endpoint.credentials.headers(), body) as response:
+                return "vision" in json.loads(await response.text())["capabilities"]
+    except (transport.Unreachable, Failure, TimeoutError, ValueError, LookupError, TypeError):
+        return None  # if anything is wrong, the request itself will say what

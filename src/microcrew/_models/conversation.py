@@ -1,0 +1,304 @@
+"""Saying a conversation in a way that a given model takes: other wording, tools as text, PDFs as pages, or shorter."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Awaitable, Collection, Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, Protocol
+
+from microcrew import _sync
+from microcrew._attachments import Attachment
+from microcrew._messages import Message, ModelRequest, NodePath, Reply, ToolSpec
+from microcrew._models import providers
+from microcrew._models.providers import Workaround
+from microcrew._values import clip
+from microcrew.errors import GraphError
+
+_AFTER_RESULTS = Message("assistant", "I have the results.")
+
+
+def rewritten(request: ModelRequest, needed: Collection[Workaround], stale: Collection[str]) -> Sequence[Message]:
+    """A request's messages, with those of the changes that concern them."""
+    messages: Sequence[Message] = request.messages
+    if providers.UNSIGNED in needed:
+        messages = [_unsigned(message) for message in messages]
+    elif stale:
+        messages = [_unsigned(message) if signature(message) in stale else message for message in messages]
+    if providers.CALLS_AS_TEXT in needed and not request.tools:
+        messages = [_told(message) for message in messages]
+    if providers.SHORT_IDS in needed:
+        messages = [_with_short_ids(message) for message in messages]
+    if providers.NO_SYSTEM in needed:
+        messages = alternating(replace(m, role="user") if m.role == "system" else m for m in messages)
+    return messages
+
+
+def signature(message: Message) -> str:
+    """All that a service sent with a message and wants back, or "" if it sent nothing."""
+    return repr([message.opaque, *(call.opaque for call in message.tool_calls)]) if message.issuer else ""
+
+
+def _unsigned(message: Message) -> Message:
+    return replace(message, issuer="") if message.issuer else message
+
+
+def _told(message: Message) -> Message:
+    if message.role == "tool":
+        return Message("user", f"{message.name} gave: {message.content}", attachments=message.attachments)
+    if not message.tool_calls:
+        return message
+    told = [f"I called {c.name} with {json.dumps(c.arguments, ensure_ascii=False)}." for c in message.tool_calls]
+    return Message("assistant", "\n".join([message.content, *told]).strip())
+
+
+def _with_short_ids(message: Message) -> Message:
+    def short(id: str) -> str:
+        if not id or (len(id) == 9 and id.isascii() and id.isalnum()):
+            return id
+        return hashlib.sha256(id.encode()).hexdigest()[:9]
+
+    calls = tuple(replace(call, id=short(call.id)) for call in message.tool_calls)
+    return replace(message, tool_calls=calls, tool_call_id=short(message.tool_call_id))
+
+
+def alternating(messages: Iterable[Message]) -> tuple[Message, ...]:
+    """The order that many chat templates insist on: no role speaks twice running, nor the user after a tool."""
+    ordered: list[Message] = []
+    for message in messages:
+        last = ordered[-1] if ordered else None
+        if last and last.role == message.role != "tool":
+            content = "\n\n".join(filter(None, (last.content, message.content)))
+            ordered[-1] = replace(message, content=content, attachments=last.attachments + message.attachments)
+        elif last and last.role == "tool" and message.role == "user":
+            ordered += [_AFTER_RESULTS, message]
+        else:
+            ordered.append(message)
+    return tuple(ordered)
+
+
+def attachments_after_results(messages: Sequence[Message]) -> list[Message]:
+    """For a format whose results hold only text: their attachments follow them, in a message from the user."""
+    moved: list[Message] = []
+    waiting: list[Attachment] = []
+    for position, message in enumerate(messages, 1):
+        if message.role == "tool" and message.attachments:
+            waiting += message.attachments
+            message = replace(message, attachments=())
+        moved.append(message)
+        if waiting and (position == len(messages) or messages[position].role != "tool"):
+            named = ", ".join(map(str, waiting))
+            moved.append(Message("user", f"The tools returned {named}.", attachments=tuple(waiting)))
+            waiting = []
+    return moved
+
+
+# Tools for models that have none: the tools go into the prompt, and calls come back as tags in the reply's text.
+
+_TAG_RULES = """To call a tool, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>
+Its result comes back in <tool_response>. When the task is done, or no tool fits it, answer in plain text."""
+
+
+class Send(Protocol):
+    """Sends one request, with `extra` in its body. Of a streamed reply, only what follows `after` is shown."""
+
+    def __call__(self, call: ModelRequest, extra: dict[str, Any], /, after: str = "") -> Awaitable[Reply]: ...
+
+
+async def by_text_protocol(call: ModelRequest, send: Send) -> Reply:
+    """One turn of a conversation with tools."""
+    return await send(as_text_protocol(call), {"stop": ["<tool_response>"]})
+
+
+def as_text_protocol(call: ModelRequest) -> ModelRequest:
+    """The same request, with tools, calls and results written into plain messages."""
+    return replace(call, messages=alternating(_tagged(call)), tools=())
+
+
+def _tagged(call: ModelRequest) -> Iterable[Message]:
+    yield from (message for message in call.messages if message.role == "system")
+    if call.tools:
+        schemas = "\n".join(_json(vars(tool)) for tool in call.tools)
+        yield Message("system", f"<tools>\n{schemas}\n</tools>\n{_TAG_RULES}")
+    for message in call.messages:
+        if message.role == "tool":
+            text = re.sub(r"<(?=\s*/?\s*tool_(?:response|call))", "&lt;", message.content, flags=re.IGNORECASE)
+            yield Message("user", f"<tool_response>\n{text}\n</tool_response>", attachments=message.attachments)
+        elif message.role != "system":
+            calls = (_json({"name": c.name, "arguments": c.arguments}) for c in message.tool_calls)
+            lines = [message.content, *(f"<tool_call>{text}</tool_call>" for text in calls)]
+            yield Message(message.role, "\n".join(filter(None, lines)), attachments=message.attachments)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+# Pictures and PDFs in a request: what they weigh, and a PDF's pages for a service that takes no PDF.
+
+PICTURE_TOKENS = 1600  # about the most that services charge for one, since they shrink what is larger
+MAX_SCANS = 100  # pages with no text in one PDF; no service takes many more pictures in a request
+
+
+def attached(request: ModelRequest) -> list[Attachment]:
+    return [attachment for message in request.messages for attachment in message.attachments]
+
+
+def pictures_in(attachments: Iterable[Attachment]) -> int:
+    """How many pictures a service sees in these. To one that reads PDFs, each page is a picture."""
+    return sum(_pages(attachment) if attachment.is_pdf else 1 for attachment in attachments)
+
+
+@lru_cache(maxsize=4)
+def _pages(document: Attachment) -> int:
+    """A guess that needs no extra. A file that compresses its list of pages is judged by its size."""
+    return len(re.findall(rb"/Type\s*/Page\b", document.data)) or 1 + len(document.data) // 100_000
+
+
+class AttachmentSupport:
+    """Which PDFs one model gets as text, and whether it gets the pictures that tools return."""
+
+    def __init__(self, reads_pdfs: bool) -> None:
+        self._reads_pdfs = reads_pdfs
+        self._refused: set[str] = set()
+        self._sees = True
+
+    def refuse(self, request: ModelRequest) -> bool:
+        """Send this request's PDFs as text from now on. False if that changes nothing."""
+        whole = {attachment.digest for attachment in attached(request) if attachment.is_pdf} - self._refused
+        self._refused |= whole
+        return self._reads_pdfs and bool(whole)
+
+    def leave_out_of_results(self, request: ModelRequest) -> bool:
+        """Send results without their pictures from now on. False if the task has one, since it is about that."""
+        if {message.role for message in request.messages if message.attachments} != {"tool"}:
+            return False
+        self._sees = False
+        return True
+
+    async def readable(self, request: ModelRequest) -> ModelRequest:
+        """The request, with pages in place of each PDF that the service does not take."""
+        messages, task = list(request.messages), request.task
+        for position, message in enumerate(messages):
+            if not message.attachments:
+                continue
+            text, attachments = await self._unpacked(message)
+            if attachments and message.role == "tool" and not self._sees:
+                text, attachments = f"{text}\n\n[The pictures are left out, since you can't see them.]", ()
+            if not text:
+                continue
+            messages[position] = replace(message, content=message.content + text, attachments=attachments)
+            if task and task.position == position:
+                task = replace(task, text=task.text + text)
+        return replace(request, messages=tuple(messages), task=task)
+
+    def _as_text(self, attachment: Attachment) -> bool:
+        return attachment.is_pdf and (not self._reads_pdfs or attachment.digest in self._refused)
+
+    async def _unpacked(self, message: Message) -> tuple[str, tuple[Attachment, ...]]:
+        texts: list[str] = []
+        attachments: list[Attachment] = []
+        for attachment in message.attachments:
+            if self._as_text(attachment):
+                text, scans = await _sync.call(_page_by_page, attachment)
+                texts.append(text)
+                attachments += scans
+            else:
+                attachments.append(attachment)
+        return "".join(texts), tuple(attachments)
+
+
+@lru_cache(maxsize=8)  # an agent sends the same document in each of its rounds
+def _page_by_page(document: Attachment) -> tuple[str, list[Attachment]]:
+    """A PDF's text, and a picture of each page that has none."""
+    from microcrew import _attachments
+
+    name = document.name or "The PDF"
+    texts = _attachments.pdf_page_texts(document.data, name)
+    if texts.count("") > MAX_SCANS:
+        raise GraphError(f"{name} has {texts.count('')} pages with no text, and the limit is {MAX_SCANS}. Split it.")
+    pages, scans = [], []
+    for number, text in enumerate(texts, 1):
+        if not text:
+            scans.append(Attachment(_attachments.pdf_page_image(document.data, number, name)))
+        pages.append(f"\n\nPage {number} of {document}:\n{text or scans[-1]}")
+    return "".join(pages), scans
+
+
+# Making a request fit, by cutting the tool results in it. The user's own words and pictures are never cut.
+
+SHORTEST = 200  # characters that are left of a result
+BYTES_A_TOKEN = 4
+
+
+def size(messages: Iterable[Message], tools: Iterable[ToolSpec]) -> int:
+    """About how many bytes a prompt is. A picture counts as the text that costs as much."""
+    return sum(map(_size, messages)) + len(repr(tools))
+
+
+def _size(message: Message) -> int:
+    text = message.content if message.content.isascii() else message.content.encode(errors="replace")
+    return len(text) + sum(len(repr(call.arguments)) for call in message.tool_calls) + _size_of_pictures(message)
+
+
+def _size_of_pictures(message: Message) -> int:
+    return pictures_in(message.attachments) * PICTURE_TOKENS * BYTES_A_TOKEN
+
+
+class Cuts:
+    """What one model was found to have no room for. A result stays cut, so that later turns fit at once."""
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[NodePath, str], int] = {}  # how many characters of a result
+        self._without_attachments: set[tuple[NodePath, str]] = set()
+
+    def apply(self, request: ModelRequest) -> ModelRequest:
+        if not (self._kept or self._without_attachments):
+            return request
+        return replace(request, messages=tuple(self._as_cut(request.path, message) for message in request.messages))
+
+    def _as_cut(self, path: NodePath, message: Message) -> Message:
+        result = (path, message.tool_call_id)
+        if result in self._kept:
+            message = replace(message, content=clip(message.content, self._kept[result]))
+        if result in self._without_attachments and message.attachments:
+            note = f"[cut for lack of room: {', '.join(map(str, message.attachments))}]"
+            message = replace(message, content=f"{message.content}\n{note}", attachments=())
+        return message
+
+    def cut(self, request: ModelRequest, sizes: tuple[int, int] | None, cap: int | None, attempt: int) -> str:
+        """Cut results, oldest first, by what the limit and the request's size call for. Says what was cut."""
+        if sizes and (cap or 0) >= sizes[0]:
+            return ""
+        share = 0.9 * sizes[0] / sizes[1] if sizes and sizes[0] else 0.6
+        left = int(size(self.apply(request).messages, request.tools) * (1 - share**attempt))
+        characters = attachments = 0
+        for message in (message for message in request.messages if message.role == "tool"):
+            result = (request.path, message.tool_call_id)
+            if left > 0 and message.attachments and result not in self._without_attachments:
+                self._without_attachments.add(result)
+                attachments += len(message.attachments)
+                left -= _size_of_pictures(message)
+            length = self._kept.get(result, len(message.content))
+            if left > 0 and length > 2 * SHORTEST:
+                self._kept[result] = max(SHORTEST, length - max(left, SHORTEST))
+                characters += length - self._kept[result]
+                left -= length - self._kept[result]
+        amounts = {"characters": characters, "attachments": attachments}
+        return " and ".join(f"{amount:,} {unit}" for unit, amount in amounts.items() if amount)
+
+
+def largest_part(request: ModelRequest, cap: int | None) -> str:
+    """What to shrink, for an error's message."""
+    names = {"system": "the backstory", "user": "the task with its context", "assistant": "an earlier reply"}
+    parts = [(cap or 0, "max_tokens"), (size((), request.tools) // BYTES_A_TOKEN, "the tools' descriptions")]
+    for message in request.messages:
+        name = names.get(message.role, f"the result of {message.name}")
+        pictures = _size_of_pictures(message)
+        parts.append(((_size(message) - pictures) // BYTES_A_TOKEN, name))
+        parts.append((pictures // BYTES_A_TOKEN, f"what is attached to {name}"))
+    tokens, name = max(parts)
+    return f"Of about {sum(count for count, _ in parts):,} tokens, the largest part is {name} (about {tokens:,})."

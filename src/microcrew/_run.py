@@ -1,0 +1,393 @@
+"""One run, top to bottom: from the caller's thread, through the store and the core, to the `Result`."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import logging
+import os
+import pkgutil
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from microcrew import _sync
+from microcrew._core import prompts
+from microcrew._core.context import KEY_FORMAT, Ask, Ending, RunContext, RunOptions, RunStart, as_messages, shortened
+from microcrew._core.graph import Node, Plan, check_inputs, open_groups
+from microcrew._core.journal import Journal
+from microcrew._core.scheduler import GroupState, Section
+from microcrew._core.trace import Trace
+from microcrew._messages import Budget, Message, Question
+from microcrew._models.client import ModelClient
+from microcrew._values import as_text, secrets_in
+from microcrew.errors import ConfigError, GraphError, RunError, StoreError
+from microcrew.events import Event, RunFinished
+from microcrew.result import Result
+
+if TYPE_CHECKING:
+    from microcrew._stores import Store
+    from microcrew._stores.migrations import OlderRun
+    from microcrew._stores.writer import StoreWriter
+    from microcrew.temporal.engine import TemporalEngine
+
+Inputs = Mapping[str, Any] | str | None
+Listener = Callable[[Event], Any]
+HandOvers = dict[Node, tuple[Section, ...]]
+
+
+class Sessions:
+    """Where the turns of conversations are kept when there is no store."""
+
+    @functools.cached_property
+    def store(self) -> Store:
+        from microcrew._stores import Store
+
+        return Store(None)
+
+
+@dataclass(kw_only=True)
+class Run(RunOptions):
+    """A run and its options, which `Crew` and `Crew.run` explain. Any may be changed until the run starts."""
+
+    crew_name: str  # Its runs and turns are stored under this.
+    inputs: Inputs = None
+    resume: Result | None = None
+    rerun: Iterable[str] = ()
+    session: str | None = None
+    engine: str | None = None
+    store: Store | str | os.PathLike[str] | None = field(default=None, repr=False)  # An address has a password.
+    sessions: Sessions = field(default_factory=Sessions)
+    handed: tuple[Section, ...] = ()  # What its dependencies gave an agent that is run by hand.
+    turns: tuple[Message, ...] | None = None  # A history that the caller keeps, in place of the session's.
+    verbose: bool = False
+    on_event: Listener | None = None
+    on_question: Callable[[Question], Any] | None = None
+    on_result: Callable[[Result, HandOvers], None] | None = None
+    result: Result | None = field(default=None, init=False)  # Set once it has ended, also by a failure or a cancel.
+
+    # The four ways to run. All come to `_execute`.
+
+    def run(self) -> Result:
+        with self._short_traceback(), closing(self.stream(deltas=False)) as events:
+            (end,) = events
+            return _unless_failed(end)
+
+    async def arun(self, deltas: bool = False) -> Result:
+        with self._short_traceback():
+            return _unless_failed(await self._execute(self._listener(), self._ask_on_this_loop, deltas))
+
+    def stream(self, deltas: bool = True) -> Generator[Event, None, None]:
+        """Run on the background loop, and bring events and questions back to this thread.
+
+        With `deltas` off, nothing is yielded but the last event.
+        """
+        listener = self._listener()
+
+        async def work(post: Callable[[Any], None]) -> None:
+            async def ask(question: Question) -> Any:
+                asking = _sync.start(lambda: self._ask(question), send=post)
+                try:
+                    return await _sync.awaited(await _sync.result_of(asking))
+                finally:
+                    asking.cancel()  # If the run ends before its turn has come, it is not asked.
+
+            if listener or deltas:
+                await self._execute(post, ask, deltas)
+            else:
+                post(await self._execute(None, ask, deltas))
+
+        def handle(item: Event | _sync.Job) -> None:
+            if not isinstance(item, Event):
+                item()
+            elif listener:
+                listener(item)
+
+        with closing(_sync.relay(work, leftover=handle)) as posted:
+            for item in posted:
+                handle(item)
+                if isinstance(item, Event if deltas else RunFinished):
+                    yield item
+
+    async def astream(self) -> AsyncGenerator[Event, None]:
+        listener = self._listener()
+        events: asyncio.Queue[Event | None] = asyncio.Queue()
+
+        def post(event: Event) -> None:
+            if listener:
+                listener(event)
+            events.put_nowait(event)
+
+        work = asyncio.create_task(self._execute(post, self._ask_on_this_loop, deltas=True))
+        work.add_done_callback(lambda _: events.put_nowait(None))
+        try:
+            while event := await events.get():
+                yield event
+            await work
+        finally:
+            if work.cancel():
+                await asyncio.wait([work])
+
+    # The run itself.
+
+    async def _execute(self, listener: Listener | None, ask: Ask, deltas: bool) -> RunFinished:
+        self._check_arguments()
+        self.ask, self.deltas = ask, deltas
+        self.run_id = self.run_id or self._choose_id()
+        task = asyncio.current_task()
+        cancels = task.cancelling() if task else 0
+        async with AsyncExitStack() as stack:
+            stack.callback(_sync.inside_run.reset, _sync.inside_run.set(True))
+            stack.callback(open_groups.reset, open_groups.set(()))  # What a tool builds joins no crew of the caller's.
+            temporal = await self._open_engine()
+            writer = await self._open_store(stack)
+            end = await self._run_to_result(temporal, writer, listener)
+        if listener:
+            listener(end)
+        if task and task.cancelling() > cancels:
+            raise asyncio.CancelledError
+        return end
+
+    async def _run_to_result(
+        self, temporal: TemporalEngine | None, writer: StoreWriter | None, listener: Listener | None
+    ) -> RunFinished:
+        start = await self._read_start(temporal, writer)
+        plans = check_inputs(self.plan, start.inputs)
+        self.start = start = self._with_reruns(self._with_deps(start, plans), plans)
+        self.group = GroupState(start.inputs, start.turns, self.handed)
+        self.trace = Trace()
+        self.emit = _to_all([self.trace.add, writer.add_event if writer else None, listener])
+        journal = self._open_journal(writer)
+
+        outer = _sync.current_call.get(None)  # The tool or step that has started this run, if any.
+        engine: TemporalEngine | RunContext
+        if temporal:
+            temporal.check(self, is_resumed=self.resume is not None)
+            engine = temporal
+        else:
+            engine = context = RunContext(self, journal, ModelClient(self.deltas), outer.spending if outer else None)
+            llms = [plan.llm for plan in plans if plan.node.uses_model]
+            context.client.check(llms, priced=context.spending.counts_dollars)
+        if writer:
+            await writer.use(lambda: writer.run.begin(self.crew_name, start.session, start.as_json()))
+
+        end, cause = await engine.run()
+
+        journal.close()
+        if outer:
+            outer.usages.append(end.usage)
+        end, cause = await self._save(Ending(replace(end, failures=tuple(self.trace.failed_items)), cause), writer)
+        self.trace.add(end)
+        self.result = Result(self.trace, self.crew_name, start, journal, cause)
+        if self.on_result:
+            self.on_result(self.result, self.group.received)
+        return replace(end, result=self.result)
+
+    async def _save(self, ending: Ending, writer: StoreWriter | None) -> Ending:
+        """Store how the run ended, and its session's turn."""
+        end, session, turn = ending.event, self.start.session, None
+        if end.status == "done" and session is not None:
+            said, answer = shortened(as_text(self._said())), shortened(as_text(end.output))
+            turn = (self.crew_name, session, end.run_id, said, answer)
+        try:
+            if writer:
+                await writer.end(end, turn)
+            elif turn:
+                self.sessions.store.add_turn(*turn)
+        except StoreError as error:
+            return Ending(replace(end, status="failed", error=end.error or str(error)), ending.cause or error)
+        return ending
+
+    def _said(self) -> Any:
+        """The user's side of a turn. Later prompts hold it, so it has no input that only a tool or a step was given."""
+        inputs = self.start.inputs
+        if "message" in inputs:
+            return inputs["message"]
+        names = [name for plan in self.plan.walk() for name in plan.node.placeholders()]
+        shown = {name: prompts.value_at(name, inputs) for name in names if prompts.input_of(name) in inputs}
+        return shown or self.plan.node.tool_description()
+
+    # Before it starts.
+
+    def _check_arguments(self) -> None:
+        if not isinstance(self.inputs, Mapping | str | None):
+            raise GraphError(f"inputs must be a dict or a string, not {type(self.inputs).__name__}.")
+        for name, kind, called in (("run_id", str, "str"), ("session", str, "str"), ("answers", Mapping, "dict")):
+            value = getattr(self, name)
+            if not isinstance(value, kind | None):
+                raise ConfigError(f"{name}= takes a {called}, not {type(value).__name__}.")
+        if not isinstance(self.resume, Result | None):
+            raise ConfigError("resume= takes an earlier Result. To go on with a stored run, give its run_id=.")
+        if not (isinstance(self.max_concurrency, int) and self.max_concurrency >= 1):
+            raise ConfigError(f"max_concurrency={self.max_concurrency!r} would run nothing. Give a number from 1 up.")
+        if not isinstance(self.budget, Budget):
+            raise ConfigError(f"budget= takes a Budget, such as Budget(tokens=10_000), not {self.budget!r}.")
+        if not self.plan.members:
+            raise GraphError(f"The crew {self.plan.name!r} is empty. Make its agents inside its `with` block.")
+
+    def _choose_id(self) -> str:
+        """A run that is resumed by another crew, or in another session, is a new run with the old one's calls."""
+        earlier = self.resume
+        if earlier and earlier._crew_name == self.crew_name and self.session in (None, earlier._start.session):
+            return earlier.run_id
+        return os.urandom(6).hex()
+
+    async def _open_engine(self) -> TemporalEngine | None:
+        if self.engine is None:
+            return None
+        if str(self.engine).strip().partition("://")[0] != "temporal":
+            raise ConfigError('engine= takes "temporal://host:port". Leave it out to run in this process.')
+        open_engine = pkgutil.resolve_name("microcrew.temporal:open_engine")  # It builds on this file.
+        engine: TemporalEngine = await open_engine(self.engine, self.plan, self.run_id)
+        return engine
+
+    async def _open_store(self, stack: AsyncExitStack) -> StoreWriter | None:
+        if self.store is None:
+            return None
+        from microcrew._stores.writer import StoreWriter
+
+        writer = StoreWriter(self.store, self.run_id)
+        stack.push_async_callback(writer.close)
+        await writer.open()
+        if writer.run.crew not in (None, self.crew_name):
+            raise ConfigError(f"The run {self.run_id!r} belongs to the crew {writer.run.crew!r}. Give another run_id.")
+        return writer
+
+    def _open_journal(self, writer: StoreWriter | None) -> Journal:
+        earlier = self.resume._journal if self.resume else None
+        journal = Journal(earlier, writer, self.start.reruns, self._older_run(writer))
+        journal.objects.begin(self.start.inputs, is_stored=bool(writer), has_rerun=bool(self.rerun))
+        if writer:
+            journal.unfinished |= writer.unfinished
+            writer.unfinished = journal.unfinished
+        return journal
+
+    def _older_run(self, writer: StoreWriter | None) -> OlderRun | None:
+        if self.start.key_format == KEY_FORMAT:
+            return None
+        from microcrew._stores.migrations import OlderRun
+
+        opening = writer.run.opening if writer else None
+        return OlderRun(self.start.key_format, opening["inputs"] if opening else {})
+
+    async def _read_start(self, temporal: TemporalEngine | None, writer: StoreWriter | None) -> RunStart:
+        """What is not given again is as it was when the run began."""
+        given = {"message": self.inputs} if isinstance(self.inputs, str) else self.inputs
+        kept = temporal.earlier_start if temporal else None
+        if not kept and writer and writer.run.opening:
+            from microcrew._stores.migrations import read_opening
+
+            kept = read_opening(writer.run.opening, is_needed=given is None and not self.resume)
+        if self.answers and not (kept or self.resume):
+            raise ConfigError("answers= continues a paused run. Give resume=result, or the run_id of a stored run.")
+        start = self.resume._start if self.resume else kept or RunStart(salt=_new_salt())
+        session = start.session if self.session is None else self.session
+        if kept:
+            if session != kept.session:
+                raise ConfigError(f"The run {self.run_id!r} belongs to another session. Give another run_id.")
+            start = replace(start, key_format=kept.key_format, salt=kept.salt, reruns=kept.reruns | start.reruns)
+        start = replace(start, inputs=self._merged(start.inputs, given, from_store=not self.resume))
+        if session is not None and session != start.session:
+            if writer:
+                turns = await writer.use(lambda: writer.store.turns(self.crew_name, session))
+            else:
+                turns = self.sessions.store.turns(self.crew_name, session)
+            start = replace(start, session=session, turns=as_messages(turns))
+        return start if self.turns is None else replace(start, turns=self.turns)
+
+    def _merged(self, earlier: dict[str, Any], given: Mapping[str, Any] | None, from_store: bool) -> dict[str, Any]:
+        """New inputs take the place of the earlier ones, unless they only renew secrets, which no store keeps."""
+        secret = {name for name, value in earlier.items() if secrets_in(value)}
+        if given is not None and not (given and secret.issuperset(given)):
+            return dict(given)
+        withheld = secret - set(given or ()) if from_store else set()
+        if missing := sorted(withheld - set(self.plan.deps)):
+            raise GraphError(
+                f"The input {missing[0]!r} holds a secret, so it was not stored. "
+                f"Give it again, as in run({{{missing[0]!r}: ...}}, run_id=...)."
+            )
+        return {name: value for name, value in earlier.items() if name not in withheld} | dict(given or {})
+
+    def _with_deps(self, start: RunStart, plans: list[Plan]) -> RunStart:
+        """A parameter with a default would otherwise go without its dependency on a resume, and nobody would know."""
+        for plan in plans if start.deps else ():
+            for name in plan.node.parameters():
+                if name in start.deps and name not in plan.deps and name not in start.inputs:
+                    raise GraphError(f"This run had {name!r} among its deps, which are never kept. Give it again.")
+        return replace(start, deps=tuple(self.plan.deps))
+
+    def _with_reruns(self, start: RunStart, plans: list[Plan]) -> RunStart:
+        """A rerun gives a node's calls new keys, for good. One that has paused goes on when it is answered."""
+        given = [self.rerun] if isinstance(self.rerun, str | Node) else self.rerun
+        names = tuple(getattr(name, "name", name) for name in given)
+        for name in names:
+            if not any(plan.name == name for plan in plans):
+                raise GraphError(f"rerun= names {name!r}, which is no node of this crew. Check its spelling.")
+        anew = [name for name in names if not (self.answers and name in start.rerunning)]
+        reruns = start.reruns | {name: os.urandom(6).hex() for name in anew}
+        return replace(start, reruns=reruns, rerunning=names or (start.rerunning if self.answers else ()))
+
+    # Listeners and people.
+
+    def _listener(self) -> Listener | None:
+        listeners = [self.on_event] if self.on_event else []
+        if self.verbose:
+            from microcrew.views import watcher
+
+            listeners.insert(0, watcher())
+
+        def to_each(event: Event) -> None:
+            for listener in listeners:
+                try:
+                    if inspect.iscoroutine(value := listener(event)):
+                        _sync.spawn(value)
+                except Exception:
+                    logging.getLogger("microcrew").exception("A listener failed on %s; the run goes on.", event.kind)
+
+        return to_each if listeners else None
+
+    def _ask(self, question: Question) -> Any:
+        from microcrew.views import ask
+
+        return (self.on_question or ask)(question)
+
+    async def _ask_on_this_loop(self, question: Question) -> Any:
+        from microcrew.views import aask
+
+        return await _sync.awaited((self.on_question or aask)(question))
+
+    @contextmanager
+    def _short_traceback(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            from microcrew.views import shorten_traceback
+
+            shorten_traceback(error, self.result)
+            raise
+
+
+def _to_all(given: list[Listener | None]) -> Listener:
+    listeners = [listener for listener in given if listener]
+
+    def emit(event: Event) -> None:
+        for listener in listeners:
+            listener(event)
+
+    return emit if len(listeners) > 1 else listeners[0]
+
+
+def _new_salt() -> str:
+    """That of a run inside a tool follows from the tool's call, so its own calls keep their ids if that is retried."""
+    outer = _sync.current_call.get(None)
+    return f"{outer.id}/{next(outer.runs)}" if outer else os.urandom(16).hex()
+
+
+def _unless_failed(end: Event) -> Result:
+    assert isinstance(end, RunFinished)
+    result: Result = end.result
+    if result.status == "failed":
+        raise RunError(result.error, result) from result._cause
+    return result

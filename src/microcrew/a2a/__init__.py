@@ -1,1 +1,0 @@
-"""The A2A protocol, by the official SDK: values as its parts, and the client behind `Remote`."""

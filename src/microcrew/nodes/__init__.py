@@ -1,1 +1,0 @@
-"""The kinds of node besides `Agent` and `Crew`, a file for each."""

@@ -1,1 +1,0 @@
-"""Plain data: messages, calls, events, usage and errors."""

@@ -1,1 +1,0 @@
-"""Performing calls on this machine, and remembering them: the journal, the trace and the store."""

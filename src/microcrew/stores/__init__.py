@@ -1,7 +1,0 @@
-"""Where runs and sessions outlast a process. `Store` is the same on every `Database`; docs/stores.md is the manual."""
-
-from microcrew.stores.claims import AlreadyRunning
-from microcrew.stores.run import StoredRun
-from microcrew.stores.store import RunInfo, RunState, Store, is_address
-
-__all__ = ["AlreadyRunning", "RunInfo", "RunState", "Store", "StoredRun", "is_address"]

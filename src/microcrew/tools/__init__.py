@@ -1,1 +1,0 @@
-"""Functions that a model can call: their schemas, and the checking of their arguments."""
