@@ -1,6 +1,7 @@
 import asyncio
 import dataclasses
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from microcrew import Agent, Budget, BudgetError, ConfigError, Crew, Map, RunError, events, step
+import microcrew
+from microcrew import Agent, Budget, BudgetError, ConfigError, Crew, GraphError, Human, Map, RunError, events, step
 from microcrew.testing import ScriptedLLM, call
 
 
@@ -193,3 +195,42 @@ def test_importing_and_wiring_load_no_dependency():
         "print(*{'aiohttp', 'groq', 'pydantic', 'graphviz', 'yaml', 'sqlite3', 'colorama'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
+
+
+@pytest.mark.parametrize(
+    ("mistake", "right_line"),
+    [
+        (lambda crew: crew.run(topic="x"), 'crew.run({"topic"'),
+        (lambda crew: crew.stream(topic="x"), "{'topic': ...}"),
+        (lambda crew: crew.agents[0].run(topic="x"), 'agent.run({"topic"'),
+        (lambda crew: Agent(role="Poet", goal="Write."), 'Agent("Poet", "You are'),
+        (lambda crew: Crew(agents=crew.agents), "with Crew() as crew:"),
+        (lambda crew: Crew(crew.agents), "with Crew() as crew:"),
+        (lambda crew: crew.kickoff(), "Write crew.run("),
+        (lambda crew: crew.run().raw, "Write result.output"),
+    ],
+)
+def test_a_first_mistake_shows_the_right_line(mistake, right_line):
+    with Crew(llm=ScriptedLLM(["ok"]), verbose=False) as crew:
+        Agent("A", "", "Go.")
+    with pytest.raises((TypeError, AttributeError, GraphError)) as error:
+        mistake(crew)
+    assert right_line in str(error.value)
+
+
+def test_a_plot_is_saved_at_a_path(tmp_path):
+    with Crew() as crew:
+        Agent("Poet", "", "Go.")
+    crew.plot(tmp_path / "crew.png")
+    assert (tmp_path / "crew.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_persons_output_can_be_changed():
+    with Crew(verbose=False, on_question=lambda question: "7") as crew:
+        person = Human("Clerk", "How many?")
+    person.output = int
+    assert crew.run().output == 7
+
+
+def test_the_package_knows_its_version():
+    assert re.fullmatch(r"\d+\.\d+\.\d+", microcrew.__version__)

@@ -24,6 +24,7 @@ assert_type(Agent("Lister", "", "List them.", output=list[Review]).run(), list[R
 assert_type(Agent("Plain", "", "Say it.").run(), Any)
 assert_type(Agent("Router", "", "Sort it.", output=Literal["a", "b"]).run(), Any)
 assert_type(Agent("Finder", "", "Find it.", output=Review | None).run(), Any)
+Agent("Typo", "", "Go.", output=Review, max_round=3)  # type: ignore[call-overload]
 
 def orders(user: Input[str]) -> None:
     assert_type(user, str)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from microcrew._stores import Store
     from microcrew.remote import Remote
 
+__version__ = "0.3.0"
 __all__ = [
     "LLM",
     "Agent",

@@ -7,13 +7,13 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any, Generic, overload
+from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack, overload
 
 from microcrew import _sync
 from microcrew._attachments import Attachment
 from microcrew._core import prompts
 from microcrew._core.calls import Function, RunFunction
-from microcrew._core.graph import Node, plan_alone
+from microcrew._core.graph import NodeWithOutput, explains_mistakes, plan_alone
 from microcrew._core.react import Rejected, react
 from microcrew._core.scheduler import Scope, Section, Upstream
 from microcrew._core.trace import OutputT
@@ -26,7 +26,7 @@ from microcrew.result import Result
 from microcrew.tools import Tool, by_name, listed
 
 if TYPE_CHECKING:
-    from microcrew._schemas import OutputType
+    pass
 
 
 class ReactAgent:
@@ -44,9 +44,11 @@ class ReactAgent:
         self._tools = listed(tools)
 
     def run(self, user_msg: str, max_rounds: int = 10, *, verbose: bool = True) -> str:
+        """Work on a message, for up to `max_rounds` rounds of tool calls, and return the answer."""
         return str(self._agent(user_msg, max_rounds).run(verbose=verbose))
 
     async def arun(self, user_msg: str, max_rounds: int = 10, *, verbose: bool = True) -> str:
+        """`run`, on the caller's event loop."""
         return str(await self._agent(user_msg, max_rounds).arun(verbose=verbose))
 
     def _agent(self, task: str, max_rounds: int) -> Agent:
@@ -56,12 +58,30 @@ class ReactAgent:
         return contextvars.Context().run(make)  # so that it joins no crew
 
 
-class Agent(Node, Generic[OutputT]):
+class _Settings(TypedDict, total=False):
+    max_rounds: int
+    timeout: float | None
+    check: Callable[[Any], Any] | None
+    sees: Collection[str] | None
+
+
+class Agent(NodeWithOutput, Generic[OutputT]):
     """Works on its task with what its dependencies gave it, and hands its output to its dependents.
 
-    `{name}` in its texts is replaced by that input of the run. `output` is any type that pydantic validates.
-    `max_rounds` limits its rounds of tool calls, and `timeout` its whole task, in seconds. `check` is a function
-    of the output that can send it back. `sees` names the dependencies whose outputs it is shown, if not all.
+    Every argument is an attribute that can be changed between runs.
+
+    Args:
+        name: Unique within its crew.
+        backstory: Its system prompt. Here and in the next two, `{name}` is replaced by that input of the run.
+        task_description: What it is to do.
+        task_expected_output: What its answer should look like.
+        tools: One or a list of functions, `Tool`s, toolkits, agents or crews.
+        llm: A model's name, an `LLM`, or a list of fallbacks. By default the crew's.
+        output: Any type that pydantic validates. The answer is read as that type.
+        max_rounds: How many rounds of tool calls it gets before it must answer.
+        timeout: Seconds for its whole task.
+        check: A function of the output. It returns `None` or `True` to accept it, or a reason to send it back.
+        sees: The names of the dependencies whose outputs it is shown, if not all.
     """
 
     kind = "agent"
@@ -69,8 +89,19 @@ class Agent(Node, Generic[OutputT]):
     shows_form = True  # whether the prompt describes a typed output
     lesson: tuple[Message, ...] = ()  # see `Task`
 
-    @overload  # with a class as `output`, a type checker knows what the agent gives
-    def __init__(self, *arguments: Any, output: type[OutputT], **settings: Any) -> None: ...
+    @overload  # With a class as `output`, a type checker knows what the agent gives.
+    def __init__(
+        self,
+        name: str,
+        backstory: str,
+        task_description: str,
+        task_expected_output: str = "",
+        tools: Any = None,
+        llm: LLMLike = None,
+        *,
+        output: type[OutputT],
+        **settings: Unpack[_Settings],
+    ) -> None: ...
     @overload
     def __init__(
         self,
@@ -82,12 +113,10 @@ class Agent(Node, Generic[OutputT]):
         llm: LLMLike = None,
         *,
         output: object = None,
-        max_rounds: int = 10,
-        timeout: float | None = None,
-        check: Callable[[Any], Any] | None = None,
-        sees: Collection[str] | None = None,
+        **settings: Unpack[_Settings],
     ) -> None: ...
-    def __init__(  # type: ignore[misc]
+    @explains_mistakes('Agent("Poet", "You are a poet.", "Write a poem about {topic}.")')
+    def __init__(
         self,
         name: str,
         backstory: str,
@@ -136,18 +165,6 @@ class Agent(Node, Generic[OutputT]):
         self.react_agent.model = llm
 
     @property
-    def output(self) -> Any:
-        return self._typed and self._typed.kind
-
-    @output.setter
-    def output(self, kind: Any) -> None:
-        self._typed: OutputType | None = None
-        if kind is not None and kind is not str:
-            from microcrew import _schemas
-
-            self._typed = _schemas.OutputType(kind)
-
-    @property
     def context(self) -> str:
         """What it was given by `receive_context`, and what its dependencies last handed over."""
         return prompts.context(prompts.as_shown(self._notes + self._handed, []))
@@ -166,6 +183,7 @@ class Agent(Node, Generic[OutputT]):
         """The message that a run by hand sends, after the backstory."""
         return prompts.paragraphs(self.context, self._task({}, []))
 
+    @explains_mistakes('agent.run({"topic": "the sea"})')
     def run(
         self,
         inputs: Inputs = None,
@@ -189,6 +207,7 @@ class Agent(Node, Generic[OutputT]):
         llm: LLMLike = None,
         budget: Budget | None = None,
     ) -> OutputT:
+        """`run`, on the caller's event loop."""
         return self._hand_on(await self._alone(inputs, session, verbose, deps, llm, budget).arun())
 
     def _alone(

@@ -7,14 +7,14 @@ import pkgutil
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, Unpack
 
-from microcrew._core.graph import Group, Node, make_plan, open_groups
+from microcrew._core.graph import Group, Node, explains_mistakes, make_plan, open_groups
 from microcrew._core.scheduler import Output, Scope, Upstream, run_members
 from microcrew._messages import Budget, Question
 from microcrew._models.llm import LLMLike
 from microcrew._run import HandOvers, Inputs, Run, Sessions
 from microcrew._sync import in_notebook
 from microcrew.agent import Agent
-from microcrew.errors import ConfigError
+from microcrew.errors import ConfigError, GraphError, no_attribute
 from microcrew.events import Event
 from microcrew.result import Result
 
@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 # The functions that make a crew of a file. They build on `Crew`, so they go by name.
 LOADERS = {"yaml": "microcrew.spec:load_crew", "crewai": "microcrew._crewai:from_crewai"}
 
+_HOW_TO_MAKE = "with Crew() as crew:\n        Agent(...) >> Agent(...)"
+_IN_OTHER_LIBRARIES = {
+    **dict.fromkeys(("kickoff", "invoke", "run_sync"), 'crew.run({"topic": "the sea"})'),
+    **dict.fromkeys(("kickoff_async", "akickoff", "ainvoke"), 'await crew.arun({"topic": "the sea"})'),
+}
 _results_in_notebook: dict[str, Result] = {}  # each crew's latest, by name, to outlast its cell being run again
 
 
@@ -51,12 +56,25 @@ class _CurrentCrew:
 class Crew(Group):
     """A graph of agents and other nodes. One crew can serve many runs at once.
 
-    Inside another crew it is one node, and of its settings only `llm` and `deps` apply.
+    Inside another crew it is one node, and of its settings only `llm` and `deps` apply. Every argument is an
+    attribute that can be changed between runs.
+
+    Args:
+        name: Its runs and sessions are stored under this.
+        llm: The model of each agent that names none.
+        max_concurrency: How many nodes may be at work at once in one run.
+        budget: The most that one run may spend.
+        store: A file's path, a `postgresql://` address or a `Store`, in which runs outlast their process.
+        verbose: Whether a run shows its progress.
+        on_event: Gets each event, on the caller's thread.
+        on_question: Gives the answer to a `Question`, or `None` to pause the run. By default the terminal asks.
+        deps: Tokens and connections, by name, for tools' `Input`s and steps' parameters.
     """
 
     kind = "crew"
     current_crew: ClassVar = _CurrentCrew()  # the crew whose `with` block is open in this thread or task
 
+    @explains_mistakes(_HOW_TO_MAKE)
     def __init__(
         self,
         name: str = "crew",
@@ -70,6 +88,8 @@ class Crew(Group):
         on_question: Callable[[Question], Any] | None = None,
         deps: Mapping[str, Any] | None = None,
     ) -> None:
+        if not isinstance(name, str | None):
+            raise GraphError(f"A crew's first argument is its name. Make its agents inside it:\n    {_HOW_TO_MAKE}")
         self.deps = deps
         self.llm, self.max_concurrency, self.budget, self.store = llm, max_concurrency, budget, store
         self.verbose, self.on_event, self.on_question = verbose, on_event, on_question
@@ -77,8 +97,14 @@ class Crew(Group):
         self._sessions = Sessions()
         super().__init__(None if name == "crew" else name)
 
+    if not TYPE_CHECKING:  # A type checker would take any attribute for granted.
+
+        def __getattr__(self, name):
+            raise no_attribute(self, name, _IN_OTHER_LIBRARIES)
+
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Crew:
+        """The crew that a YAML file describes."""
         crew: Crew = pkgutil.resolve_name(LOADERS["yaml"])(path)
         return crew
 
@@ -125,12 +151,16 @@ class Crew(Group):
         """The nodes that a run schedules, each after its dependencies."""
         return [plan.node for plan in make_plan(self).members.values()]
 
-    def plot(self) -> graphviz.Digraph:
-        """The graph as a picture, which shows in a notebook and can `render()` to a file."""
+    def plot(self, path: str | os.PathLike[str] | None = None) -> graphviz.Digraph:
+        """The graph as a picture, which shows in a notebook. Its `outline` is the graph as text.
+
+        With a `path` that ends in .svg, .png, .pdf or .dot, it is saved there too.
+        """
         from microcrew.views.plot import draw
 
-        return draw(make_plan(self).outline())
+        return draw(make_plan(self).outline(), path=path)
 
+    @explains_mistakes('crew.run({"topic": "the sea"})')
     def run(
         self,
         inputs: Inputs = None,
@@ -169,7 +199,10 @@ class Crew(Group):
         return await self.prepare_run(inputs, **options).arun()
 
     def stream(self, inputs: Inputs = None, **options: Unpack[RunArguments]) -> Generator[Event, None, None]:
-        """The run's events, down to text deltas. The last has the `result`. Leaving early cancels the run."""
+        """Takes the arguments of `run`, and yields the run's events, down to text deltas.
+
+        The last has the `result`. Leaving early cancels the run.
+        """
         return self.prepare_run(inputs, **options).stream()
 
     def astream(self, inputs: Inputs = None, **options: Unpack[RunArguments]) -> AsyncGenerator[Event, None]:
@@ -178,6 +211,8 @@ class Crew(Group):
 
     def prepare_run(self, inputs: Inputs = None, **options: Unpack[RunArguments]) -> Run:
         """A run that has not started. A service changes its settings first, and leaves the crew's as they are."""
+        if unknown := options.keys() - RunArguments.__annotations__.keys():
+            raise TypeError(f"A run has no option {min(unknown)!r}. Inputs go in a dict: {{{min(unknown)!r}: ...}}")
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         if given.get("engine") and given.get("deps"):
             raise ConfigError("deps never leave their process. Give them to the crew that the workers load.")

@@ -16,6 +16,7 @@ MicrocrewError
 from __future__ import annotations
 
 import importlib
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
@@ -79,3 +80,8 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise ConfigError(f'{error}. Install the extra that brings it: pip install "microcrew[{extra}]"') from error
+
+
+def no_attribute(owner: object, name: str, advice: Mapping[str, str]) -> AttributeError:
+    hint = f". Write {advice[name]}" if name in advice else ""
+    return AttributeError(f"{type(owner).__name__!r} object has no attribute {name!r}{hint}", name=name, obj=owner)

@@ -11,7 +11,7 @@ from typing import Any, overload
 
 from microcrew._core import prompts
 from microcrew._core.calls import AskPerson, Function, RunFunction
-from microcrew._core.graph import LATER, Group, Node, label_of, refuse_async
+from microcrew._core.graph import LATER, Group, Node, NodeWithOutput, label_of, refuse_async
 from microcrew._core.prompts import ItemOutputs
 from microcrew._core.scheduler import (
     MapItems,
@@ -253,18 +253,13 @@ _HINTS = {
 }
 
 
-class Human(Node):
+class Human(NodeWithOutput):
     """Shows a person its upstream outputs and the question. The output is their answer, read as `output`."""
 
     kind = "human"
 
     def __init__(self, name: str, question: str, *, output: Any = None) -> None:
         self.question, self.output = question, output
-        self._typed = None
-        if output is not None and output is not str:
-            from microcrew._schemas import OutputType
-
-            self._typed = OutputType(output)
         super().__init__(name)
 
     async def execute(self, scope: Scope, upstream: Upstream) -> Any:

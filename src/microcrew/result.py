@@ -12,11 +12,18 @@ from microcrew._core.journal import Journal
 from microcrew._core.trace import NodeResult, OutputT, Trace
 from microcrew._messages import Outline, Question, Usage
 from microcrew._values import as_text
-from microcrew.errors import RunError
+from microcrew.errors import RunError, no_attribute
 from microcrew.events import RunFinished, Status
 
 if TYPE_CHECKING:
     import graphviz
+
+
+_IN_OTHER_LIBRARIES = {
+    **dict.fromkeys(("raw", "pydantic", "json_dict", "final_output", "content", "text"), "result.output"),
+    "tasks_output": "[result[name].output for name in result]",
+    "token_usage": "result.usage",
+}
 
 
 class _Runnable(Protocol[OutputT]):  # type: ignore[misc]
@@ -85,11 +92,16 @@ class Result:
 
         return result_html(self._trace)
 
-    def plot(self) -> graphviz.Digraph:
+    if not TYPE_CHECKING:  # A type checker would take any attribute for granted.
+
+        def __getattr__(self, name):
+            raise no_attribute(self, name, _IN_OTHER_LIBRARIES)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> graphviz.Digraph:
         """The graph coloured by status, with time and tokens, and the critical path marked."""
         from microcrew.views.plot import draw
 
-        return draw(self._trace.graph, self._trace)
+        return draw(self._trace.graph, self._trace, path)
 
     def report(self, path: str | os.PathLike[str]) -> Path:
         """Write the whole run as one self-contained HTML page, and return its path."""

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from microcrew._files import write_whole
 from microcrew._messages import Message, ModelRequest, NodePath, Reply, ToolCall, ToolSpec, Usage, address, label
 from microcrew._models.client import ModelClient
 from microcrew._models.llm import InProcessLLM, LLMLike
 from microcrew._models.replies import tool_call
-from microcrew._tables.writing import write_whole
 from microcrew._values import as_text, clip, digest, strict_json
 from microcrew.errors import ConfigError, ModelError, ModelUnavailable
 
@@ -134,7 +134,6 @@ class RecordedLLM(InProcessLLM):
         with self._lock:
             bisect.insort(self._written, (place, _as_text(entry)), key=lambda written: written[0])
             entries = ",\n".join(text for _, text in self._written)
-            self.path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(self.path, f'{{"format": {FORMAT}, "exchanges": [\n{entries}\n]}}\n')
 
     def _replay(self, request: ModelRequest) -> Reply:

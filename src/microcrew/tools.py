@@ -41,7 +41,7 @@ Approve = bool | Callable[..., Any]
 
 
 class Tool:
-    """A function that a model may call. See `tool` for `approve` and `timeout`."""
+    """A function that a model may call. It is callable as `fn` is. See `tool` for `approve` and `timeout`."""
 
     named_after = ""  # the node whose name this one's was made from
     run_inputs: Mapping[str, bool] = {}  # the `Input` parameters, and whether each is required

@@ -56,9 +56,9 @@ def test_a_providers_variables_are_read_at_each_run(at, monkeypatch, llm, key, a
 )
 def test_bedrocks_address_is_made_from_the_region(monkeypatch, model, endpoint):
     monkeypatch.setenv("AWS_REGION", "eu-west-1")
-    (route,) = ModelClient().chain(f"bedrock:{model}")  # and no run, which would reach Bedrock
-    assert route.address.endpoint == f"https://bedrock-runtime.eu-west-1.amazonaws.com/openai/v1/{endpoint}"
-    assert route.model == model
+    (target,) = ModelClient().endpoints(f"bedrock:{model}")  # and no run, which would reach Bedrock
+    assert target.address.full_url == f"https://bedrock-runtime.eu-west-1.amazonaws.com/openai/v1/{endpoint}"
+    assert target.model == model
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_a_variable_that_a_provider_needs_is_named(llm, lacking):
 
 def test_a_provider_is_added_by_one_row(at, monkeypatch):
     service = at()
-    row = Provider("acme", service.server.url, key_variables=("ACME_API_KEY",), habits=(providers.NO_SYSTEM,))
+    row = Provider("acme", service.server.url, key_variables=("ACME_API_KEY",), workarounds=(providers.NO_SYSTEM,))
     monkeypatch.setitem(PROVIDERS, row.name, row)
     with pytest.raises(ConfigError, match="ACME_API_KEY"):
         service.run(llm="acme:large")

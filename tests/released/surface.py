@@ -28,7 +28,7 @@ from microcrew.views.otel import Spans
 
 MODULES = ["", ".evals", ".events", ".meta", ".serve", ".spec", ".temporal", ".testing", ".toolkits"]
 MODULES += [".toolkits.documents", ".views.otel"]
-ALSO_PUBLIC = {"microcrew.views.console": ["Console"]}  # docs/api.md names it, and its module has no `__all__`
+ALSO_PUBLIC = {"microcrew.views.console": ["Console"]}  # the manual names it, and its module has no `__all__`
 # A user never makes one of these, so its arguments are no promise.
 ONLY_RECEIVED = ("microcrew.Result", "microcrew.evals.Evaluation", "microcrew.evals.Case", "microcrew.evals.Comparison")
 NOT_IN_THE_MANUAL = {"by_text", "issuer", "opaque", "problem", "slip"}  # fields of classes that have no public name

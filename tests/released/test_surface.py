@@ -38,7 +38,7 @@ def test_a_name_a_member_and_a_base_that_are_taken_away_are_noticed(promised, mo
 
 
 def test_a_changed_default_is_noticed(promised, monkeypatch):
-    monkeypatch.setitem(Agent.__init__.__kwdefaults__, "max_rounds", 11)
+    monkeypatch.setitem(Agent.__init__.__wrapped__.__kwdefaults__, "max_rounds", 11)
     (found,) = breaks(promised, surface())
     assert found.startswith("microcrew.Agent: Parameter default was changed")
 

@@ -74,7 +74,7 @@ def released_source(release, program, tmp_path):
         pytest.skip(f"this copy of the project lacks the commit {release}, so only its histories are replayed")
     subprocess.run([*git, "archive", "-o", tmp_path / "release.zip", release, "src", "pyproject.toml"], check=True)
     shutil.unpack_archive(tmp_path / "release.zip", tmp_path)
-    version = tomllib.loads((tmp_path / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"]
+    version = tomllib.loads((tmp_path / "pyproject.toml").read_text(encoding="utf-8"))["project"].get("version", "0")
     metadata = tmp_path / "src" / f"microcrew-{version}.dist-info" / "METADATA"
     metadata.parent.mkdir()
     metadata.write_text(f"Name: microcrew\nVersion: {version}\n")

@@ -20,7 +20,7 @@ FORMAT_1 = runs.HERE / "9ce542e" / "runs.sql.gz"
 READER = """
 import pathlib, sys
 from microcrew import Store
-from microcrew.stores import sqlite
+from microcrew._stores import sqlite
 sqlite.JOURNAL_MODE = sys.argv[2]
 store = Store(sys.argv[1])
 run = store.claim("run")

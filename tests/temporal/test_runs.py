@@ -253,7 +253,7 @@ def test_what_can_not_travel_is_a_clear_error(on_temporal):
 
 
 def test_a_history_that_nears_its_limit_ends_the_run_with_the_reason(on_temporal, monkeypatch):
-    monkeypatch.setattr("microcrew.temporal.post.MAX_EVENTS", 12)
+    monkeypatch.setattr("microcrew.temporal.mailbox.MAX_EVENTS", 12)
     with Crew(llm=ScriptedLLM(lambda request: "ok")) as crew:
         Agent("A", "", "Go.") >> Agent("B", "", "Go.") >> Agent("C", "", "Go.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
 import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -18,8 +19,10 @@ if TYPE_CHECKING:
     from microcrew._core.calls import Function
     from microcrew._core.scheduler import Scope, Upstream
     from microcrew._models.llm import LLMLike
+    from microcrew._schemas import OutputType
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 # The `with` blocks that are open in this thread or task, outermost first.
 open_groups: ContextVar[tuple[Group, ...]] = ContextVar("open_groups", default=())
@@ -234,6 +237,24 @@ for _name in (*_CHANGES, "__iadd__", "__setitem__", "__delitem__"):
 LATER: Any = object()  # stands for an input whose value only the run will know, such as a map's item
 
 
+def explains_mistakes(right_line: str) -> Callable[[F], F]:
+    """Has a call with the wrong arguments show how to write it. Those who come from other libraries make these."""
+
+    def decorate(fn: Any) -> Any:
+        @functools.wraps(fn)
+        def explained(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return fn(*args, **kwargs)
+            except TypeError as error:
+                if error.__traceback__ and error.__traceback__.tb_next:  # It came from inside the function.
+                    raise
+                raise TypeError(f"{error}. Write it like this:\n    {right_line}") from None
+
+        return explained
+
+    return decorate
+
+
 class Node(Wireable):
     """A description of some work. It holds no state of a run, so it can serve many at once.
 
@@ -259,6 +280,7 @@ class Node(Wireable):
 
     @property
     def dependencies(self) -> list[Node]:
+        """The nodes that it waits for. Changing the list rewires it."""
         return Neighbours(self, incoming=True)
 
     @dependencies.setter
@@ -267,6 +289,7 @@ class Node(Wireable):
 
     @property
     def dependents(self) -> list[Node]:
+        """The nodes that wait for it."""
         return Neighbours(self, incoming=False)
 
     @dependents.setter
@@ -274,9 +297,11 @@ class Node(Wireable):
         rewire(self, nodes, incoming=False)
 
     def add_dependency(self, other: Node | Iterable[Node]) -> None:
+        """The same as `other >> self`."""
         wire(other, self)
 
     def add_dependent(self, other: Node | Iterable[Node]) -> None:
+        """The same as `self >> other`."""
         wire(self, other)
 
     def as_tool(self, name: str | None = None, description: str | None = None) -> Tool:
@@ -335,6 +360,25 @@ class Node(Wireable):
     def _answer(self, message: str) -> Any:
         """What its tool does when called by hand, outside any run."""
         raise ToolError(f"The {self.kind} {self.name!r} works as a tool only within a run. Give it to an agent.")
+
+
+class NodeWithOutput(Node):
+    """An agent or a person, whose answer is text, or is read as the type `output`."""
+
+    _typed: OutputType | None = None
+
+    @property
+    def output(self) -> Any:
+        return self._typed and self._typed.kind
+
+    @output.setter
+    def output(self, kind: Any) -> None:
+        if kind is None or kind is str:
+            self._typed = None
+        else:
+            from microcrew._schemas import OutputType  # It imports pydantic, which a plain crew does without.
+
+            self._typed = OutputType(kind)
 
 
 class Group(Node):

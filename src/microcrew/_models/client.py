@@ -15,7 +15,7 @@ from microcrew import _sync
 from microcrew._messages import Message, ModelRequest, NodePath, Reply, Usage
 from microcrew._models import transport
 from microcrew._models.conversation import attached, by_text_protocol, pictures_in, size
-from microcrew._models.failures import Failure, classify, is_error
+from microcrew._models.failures import Failure, classify
 from microcrew._models.formats import Decoded, to_json
 from microcrew._models.llm import LLM, Endpoint, InProcessLLM, LLMLike, ServiceState, choose, listed, named_model
 from microcrew._models.pacing import Ticket
@@ -211,7 +211,7 @@ class _Request:
         scrub = self.endpoint.credentials.scrub
 
         def checked(body: Any) -> Any:
-            if response.status != 200 or is_error(body):
+            if response.status != 200 or _is_error(body):
                 raise classify(response.status, response.headers, body, scrub, self.request)
             return body
 
@@ -241,6 +241,13 @@ class _Request:
         return Reply(
             message, self.endpoint.prices.charged(said.usage, said.cache_writes or 0), problem, "", False, reason
         )
+
+
+def _is_error(body: Any) -> bool:
+    """Whether a body, or a piece of a stream, reports an error although its status was 200."""
+    if not isinstance(body, dict) or body.get("error"):
+        return True
+    return not body.get("choices") and bool(body.get("detail") or isinstance(body.get("message"), str))
 
 
 def _parsed(text: str) -> Any:

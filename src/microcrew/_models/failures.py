@@ -83,13 +83,6 @@ class Failure(Exception):
         return _limit_and_request(self.said) or ((min(numbers), max(numbers)) if len(numbers) == 2 else None)
 
 
-def is_error(body: Any) -> bool:
-    """Whether a body, or a piece of a stream, reports an error although its status was 200."""
-    if not isinstance(body, dict) or body.get("error"):
-        return True
-    return not body.get("choices") and bool(body.get("detail") or isinstance(body.get("message"), str))
-
-
 def classify(
     status: int, headers: Mapping[str, str], body: Any, scrub: Callable[[str], str], request: ModelRequest
 ) -> Failure:

@@ -426,11 +426,9 @@ class ServiceState:
     window: int = 0  # the largest that Ollama was asked for
 
 
-_states: dict[Any, ServiceState] = {}
-
-
-def _state_of(*identity: Any) -> ServiceState:
-    return _states.get(identity) or _states.setdefault(identity, ServiceState())
+@functools.lru_cache(maxsize=256)  # A service that gives each user's run its own key would fill a table for ever.
+def _state_of(*identity: object) -> ServiceState:
+    return ServiceState()
 
 
 # Putting a price on each reply. The arithmetic, and the look-up in genai-prices, are in `records.prices`.

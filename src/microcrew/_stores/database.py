@@ -1,4 +1,4 @@
-"""What a store needs from a database, and the tables that it keeps there. docs/formats.md describes them."""
+"""What a store needs from a database, and the tables that it keeps there. docs/reference/formats.md describes them."""
 
 from __future__ import annotations
 

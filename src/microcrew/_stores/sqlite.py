@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from microcrew._files import create_private
 from microcrew._stores import migrations
 from microcrew._stores.database import TABLES, VERSION, T, Transaction, check_version
 from microcrew.errors import StoreError
@@ -38,13 +39,6 @@ _ADVICE = {
     "SQLITE_BUSY": "Another program keeps it locked. Close that one and run again.",
 }
 _DAMAGED = "It is damaged or is no store, and was left as it is. Restore it from a copy, or give another path."
-
-
-def create_private(path: Path) -> None:
-    """A new database is its owner's alone, since it holds prompts and inputs. SQLite gives its log the same mode."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(FileExistsError):
-        path.touch(0o600, exist_ok=False)
 
 
 class SQLite:

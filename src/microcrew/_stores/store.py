@@ -105,6 +105,7 @@ class Store:
         self.close()
 
     def close(self) -> None:
+        """Give up its connections. A `with` block does this too."""
         self._close()
 
     def claim(self, run_id: str) -> StoredRun:

@@ -6,7 +6,6 @@ import csv
 import io
 import json
 import os
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -49,19 +48,3 @@ def check_writable(path: Path) -> None:
     folder = path.resolve().parent
     if not (folder.is_dir() and os.access(folder, os.W_OK)):
         raise ConfigError(f"Can't write {path}: its folder is missing or read-only. Make it, or give another path.")
-
-
-def write_whole(path: Path, text: str) -> None:
-    """Until all of the text is on the disk, the file stays as it was."""
-    path = path.resolve()
-    draft = path.with_name(f".{os.urandom(6).hex()}.partial")
-    try:
-        with draft.open("x", encoding="utf-8", newline="") as file:
-            if path.exists():
-                shutil.copymode(path, draft)
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -55,13 +55,8 @@ def split_target(target: str) -> tuple[Path, str]:
 
 
 def plot(args: argparse.Namespace) -> None:
-    picture = load_target(args).plot()
-    if not args.output:
-        return give(args, picture.outline)
-    if (kind := args.output.suffix[1:].lower()) not in ("svg", "png", "pdf", "dot"):
-        raise ConfigError(f"Can't draw {args.output}. End its name in .svg, .png, .pdf or .dot.")
-    args.output.write_bytes(picture.source.encode() if kind == "dot" else picture.pipe(format=kind))
-    return give(args, str(args.output))
+    picture = load_target(args).plot(args.output)
+    give(args, str(args.output or picture.outline))
 
 
 def serve(args: argparse.Namespace) -> None:

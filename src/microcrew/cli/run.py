@@ -13,9 +13,10 @@ from typing import Any
 
 from microcrew import Attachment, Crew, Question, Result
 from microcrew._core.graph import Plan, make_plan
+from microcrew._files import write_whole
 from microcrew._tables.each import RowRun, prepare_rows, split_rows
 from microcrew._tables.reading import read_file
-from microcrew._tables.writing import check_writable, table_text, write_whole
+from microcrew._tables.writing import check_writable, table_text
 from microcrew._values import as_text, strict_json
 from microcrew.cli.commands import budget_of, load_target
 from microcrew.cli.output import DONE, EXITS, FAILED, INTERRUPTED, explain, facts_of, give, tell

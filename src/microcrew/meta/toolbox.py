@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
@@ -15,6 +14,7 @@ from microcrew import _sync
 from microcrew._core.calls import AskPerson, Function, RunFunction
 from microcrew._core.react import EngineTool, use_tool
 from microcrew._core.scheduler import Scope
+from microcrew._files import write_whole
 from microcrew._messages import ToolCall, ToolResult, approves
 from microcrew.errors import ConfigError, ToolError, require
 from microcrew.meta import sandbox
@@ -73,9 +73,7 @@ class Toolbox:
     def _keep(self, source: Source) -> Source:
         if (file := self.folder / f"{source.name}.py").exists():
             self._text(file)  # what is not ours is never replaced
-        draft = self.folder / f".{uuid.uuid4().hex}.tmp"
-        draft.write_text(f"{HEADER} {VERSION}\n{source.text}", "utf-8")
-        draft.replace(file)
+        write_whole(file, f"{HEADER} {VERSION}\n{source.text}")
         return source
 
     def _read(self, file: Path) -> Source:

@@ -1,4 +1,4 @@
-"""A crew over HTTP: an ASGI app to mount, or a server of its own. docs/service.md is the manual."""
+"""A crew over HTTP: an ASGI app to mount, or a server of its own. docs/guide/service.md is the manual."""
 
 from __future__ import annotations
 

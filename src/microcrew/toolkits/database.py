@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from microcrew._stores.sqlite import create_private
+from microcrew._files import create_private
 from microcrew.errors import StoreError
 
 

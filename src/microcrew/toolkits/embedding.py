@@ -53,3 +53,11 @@ def _load(hub: Any, tokenizers: Any, onnx: Any) -> tuple[Any, Any]:
     options = onnx.SessionOptions()
     options.intra_op_num_threads = 1  # enough for a passage, and a local language model needs the cores
     return tokenizers.Tokenizer.from_file(files[0]).compile(), onnx.InferenceSession(files[1], options)
+
+
+def unit_vectors(stored: list[bytes], number_type: str) -> Any:
+    """Vectors as SQLite keeps them, as the rows of a NumPy matrix. The product of two rows is their cosine."""
+    numpy = require("numpy", "memory")
+    matrix = numpy.frombuffer(b"".join(stored), number_type).reshape(-1, DIMENSIONS).astype("f4")
+    matrix /= numpy.linalg.norm(matrix, axis=1, keepdims=True)
+    return matrix

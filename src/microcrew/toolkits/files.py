@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import io
 import os
-import shutil
-import uuid
 from pathlib import Path
 
 from microcrew import _attachments
+from microcrew._files import write_whole
 from microcrew._values import valid_unicode
 from microcrew.errors import ConfigError, GraphError, ToolError
 from microcrew.tools import tool
@@ -76,21 +75,10 @@ class Files:
             raise ToolError(f"{path!r} is read-only. Save the text under another name.")
         if len(data) > MAX_BYTES:
             raise ToolError(f"The text has {len(data):,} bytes, and the limit is {MAX_BYTES:,}. Split it.")
-        draft = file.with_name(f".{uuid.uuid4().hex}.tmp")
         try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("xb") as stream:
-                if file.exists():
-                    shutil.copymode(file, draft)
-                stream.write(data)
-                stream.flush()
-                os.fsync(stream.fileno())
-            draft.replace(file)
+            write_whole(file, data)
         except OSError as error:
             raise ToolError(f"Can't write {path!r}: {error.strerror}.") from None
-        finally:
-            if draft.exists():
-                draft.unlink()
         return f"Saved {path}."
 
 

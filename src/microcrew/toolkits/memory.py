@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from pathlib import Path
 
 from microcrew.errors import ToolError, require
 from microcrew.toolkits.database import Database
-from microcrew.toolkits.embedding import MAX_TOKENS, Embedder
+from microcrew.toolkits.embedding import MAX_TOKENS, Embedder, unit_vectors
 from microcrew.tools import tool
 
 SCHEMA = "CREATE TABLE memories (id INTEGER PRIMARY KEY AUTOINCREMENT, fact TEXT NOT NULL UNIQUE, vector BLOB NOT NULL)"
-MAX_DISTANCE = 0.85  # by cosine; unrelated sentences lie near 1
+LEAST_CLOSENESS = 0.15  # By cosine. That of unrelated sentences is near 0.
 
 
 class Memory:
@@ -19,13 +18,7 @@ class Memory:
 
     def __init__(self, path: str | Path, *, max_results: int = 5) -> None:
         self._database, self._embedder = Database(path, "memories", 1, [SCHEMA]), Embedder("memory")
-        # Many builds of Python's own sqlite3 can't load an extension, so the index is apsw's. It stays in memory,
-        # because two copies of SQLite in one process would break each other's locks on a file.
-        self._index = require("apsw", "memory").Connection(":memory:")
-        self._index.enable_load_extension(True)
-        self._index.load_extension(require("sqlite_vec", "memory").loadable_path())
-        self._index.execute("CREATE VIRTUAL TABLE facts USING vec0(vector float[384] distance_metric=cosine)")
-        self._indexed, self._lock, self.max_results = 0, threading.Lock(), max_results
+        self.max_results = max_results
         self.tools = [self.remember, self.recall]
 
     @tool
@@ -40,16 +33,12 @@ class Memory:
     @tool
     def recall(self, query: str) -> str:
         """Look up facts that were saved earlier."""
-        vector = self._vector(query)
-        with self._lock, self._database.open() as db:
-            for row in db.execute("SELECT id, vector FROM memories WHERE id > ? ORDER BY id", (self._indexed,)):
-                self._index.execute("INSERT INTO facts (rowid, vector) VALUES (?, ?)", row)
-                self._indexed = row[0]
-            search = "SELECT rowid, distance FROM facts WHERE vector MATCH ? AND k = ? ORDER BY distance"
-            near = [
-                n for n, distance in self._index.execute(search, (vector, self.max_results)) if distance < MAX_DISTANCE
-            ]
-            facts = [fact for n in near for (fact,) in db.execute("SELECT fact FROM memories WHERE id = ?", (n,))]
+        numpy, vector = require("numpy", "memory"), self._vector(query)
+        with self._database.open() as db:
+            saved = db.execute("SELECT fact, vector FROM memories ORDER BY id").fetchall()
+        closeness = unit_vectors([row[1] for row in saved], "<f4") @ unit_vectors([vector], "<f4")[0]
+        nearest = numpy.argsort(-closeness, kind="stable")[: self.max_results]
+        facts = [saved[place][0] for place in nearest if closeness[place] > LEAST_CLOSENESS]
         return "\n".join(f"- {fact}" for fact in facts) or "Nothing is remembered about that."
 
     def _vector(self, text: str) -> bytes:

@@ -6,6 +6,7 @@ import base64
 import html
 import importlib.util
 import os
+import pathlib
 import re
 import subprocess
 import textwrap
@@ -41,9 +42,15 @@ MAX_TOOLS = 12  # listed on one node
 LARGE = 300  # the weight from which layout is quick rather than pretty
 
 
-def draw(graph: Outline, trace: Trace | None = None) -> Picture:
-    """With a trace, each node shows its status, time and cost, and the critical path is bold."""
-    return picture_of(graph, Progress(trace.events) if trace else None, {})
+def draw(graph: Outline, trace: Trace | None = None, path: str | os.PathLike[str] | None = None) -> Picture:
+    """The graph, coloured by how a run went if there is a `trace`, and saved if there is a `path`."""
+    picture = picture_of(graph, Progress(trace.events) if trace else None, {})
+    if path is not None:
+        file = pathlib.Path(path)
+        if (kind := file.suffix[1:].lower()) not in ("svg", "png", "pdf", "dot"):
+            raise ConfigError(f"Can't draw {file}. End its name in .svg, .png, .pdf or .dot.")
+        file.write_bytes(picture.source.encode() if kind == "dot" else picture.pipe(format=kind))
+    return picture
 
 
 def picture_of(graph: Outline, progress: Progress | None, links: Mapping[Address, str]) -> Picture:

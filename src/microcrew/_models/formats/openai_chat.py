@@ -10,8 +10,16 @@ from typing import Any
 from microcrew._attachments import Attachment
 from microcrew._messages import Message, ToolCall, Usage
 from microcrew._models import providers
-from microcrew._models.conversation import alternating, attachments_after_results
-from microcrew._models.formats import Decoded, Prompt, count, enforced_schema, json_list, parts
+from microcrew._models.formats import (
+    Decoded,
+    Prompt,
+    alternating,
+    attachments_after_results,
+    count,
+    enforced_schema,
+    json_list,
+    parts,
+)
 from microcrew._models.replies import text_of, tool_call
 
 # The keys under which services send reasoning or its signature, and want it back.

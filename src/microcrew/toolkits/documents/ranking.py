@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from microcrew.errors import require
-from microcrew.toolkits.embedding import DIMENSIONS
+from microcrew.toolkits.embedding import unit_vectors
 
 K1, B = 1.2, 0.75  # BM25's usual settings
 CANDIDATES = 300  # that words and meaning each put forward to be scored by both
@@ -91,7 +91,7 @@ class _Meaning:
     """The vectors, and a sketch of each in 384 bits: on which side of the mean it lies in each dimension."""
 
     def __init__(self, packed: list[bytes]) -> None:
-        self.vectors = np.frombuffer(b"".join(packed), "<f2").reshape(-1, DIMENSIONS).astype(np.float32)
+        self.vectors = unit_vectors(packed, "<f2")
         self.mean = self.vectors.mean(axis=0)
         self.sketches = np.ascontiguousarray(self._sketch(self.vectors).T)
 
