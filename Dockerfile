@@ -1,4 +1,4 @@
-# Unbuilt: this file has never been run through a container engine. docs/service.md has the commands.
+# Unbuilt: this file has never been run through a container engine. docs/reference/service.md has the commands.
 FROM python:3.12-slim
 COPY pyproject.toml README.md /microcrew/
 COPY src /microcrew/src

@@ -1,7 +1,7 @@
-"""microcrew beside its peers and two hand-written floors. The method is in docs/performance.md.
+"""microcrew beside its peers and two hand-written floors. The method is in this folder's README.md.
 
     python benchmarks/peers                      everything
-    python benchmarks/peers --write              the same, and update docs/performance.md and its chart
+    python benchmarks/peers --write              the same, and update that README and its chart
     python benchmarks/peers --ours chain tool    for tuning: the floors and microcrew, on two workloads
 
 It needs Linux and uv. It exits with 1 if a run fails or does not do exactly the work.
@@ -28,7 +28,7 @@ ALONE = {"store": ["chain1k", "stored"], "growth": ["chain1k", "chain10k", "fan1
 PARTS = [*COMPARED, *ALONE, "limit"]
 LIMITED = ["microcrew-groq", "langgraph", "crewai"]
 ONCE = ["chain10k", "fan10k", "runs", "limit"]  # long enough to be steady, too long to repeat
-PAGE, LAST = ROOT / "docs" / "performance.md", HOME / "last.json"
+PAGE, LAST = ROOT / "benchmarks" / "peers" / "README.md", HOME / "last.json"
 BEGIN, END = "<!-- figures: written by benchmarks/peers -->", "<!-- end of figures -->"
 
 
@@ -42,7 +42,7 @@ def parse():
     add("--seconds", type=int, default=20, help="the time limit for a peer's measured work (default: 20)")
     add("--size", type=int, default=0, help="this many agents or runs, for a quick check; headings keep their numbers")
     add("--profile", action="store_true", help="save a cProfile of each measured part, which slows it")
-    add("--write", action="store_true", help="put the figures of a whole run in docs/performance.md, with a chart")
+    add("--write", action="store_true", help="put the figures of a whole run in this folder's README.md, with a chart")
     add("--last", action="store_true", help="measure nothing, and take the figures of the last whole run")
     add("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_intermixed_args()
@@ -122,8 +122,8 @@ def write(text, results):
     _, end, after = rest.partition(END)
     if not end:
         sys.exit(f"{PAGE} lacks the lines {BEGIN} and {END}. Put them back, and run with --write --last.")
-    draw(results, PAGE.parent / "images" / "performance.png")
-    picture = "![The first table, as bars](images/performance.png)"
+    draw(results, PAGE.parent / "performance.png")
+    picture = "![The first table, as bars](performance.png)"
     PAGE.write_text(f"{before}{BEGIN}\n\n{picture}\n\n{text}\n\n{END}{after}", encoding="utf-8")
 
 
