@@ -30,7 +30,7 @@ plugins:
             docstring_options: {warn_missing_types: false}
             members: []  # a class shows only the members that the API page lists for it
             filters: ["!^_"]
-            inherited_members: true
+            show_overloads: false
             show_if_no_docstring: true
             merge_init_into_class: true
             separate_signature: true

@@ -72,7 +72,7 @@ def test_no_page_installs_the_package_by_name_since_it_is_not_published():
 
 
 API = PAGES["docs/reference/api.md"]
-DOCUMENTED = dict(re.findall(r"^::: (\S+)(?:\n +options: \{members: \[(.*)\]\})?", API, re.MULTILINE))
+DOCUMENTED = dict(re.findall(r"^::: (\S+)(?:\n +options: \{.*\bmembers: \[(.*)\]\})?", API, re.MULTILINE))
 PUBLIC_MODULES = sorted({"microcrew.events", *(name.rpartition(".")[0] for name in DOCUMENTED)})
 TABLES = PAGES["docs/reference/events.md"] + PAGES["docs/reference/results.md"]
 
