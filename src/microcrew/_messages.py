@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import operator
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -356,3 +357,34 @@ class Outline:
     tools: tuple[str, ...] = ()
     note: str = ""  # such as a loop's limit
     members: tuple[Outline, ...] = ()  # each after its dependencies
+
+
+# How large a prompt is.
+
+PICTURE_TOKENS = 1600  # About the most that services charge for one, since they shrink what is larger.
+BYTES_A_TOKEN = 4
+
+
+def size(messages: Iterable[Message], tools: Iterable[ToolSpec]) -> int:
+    """About how many bytes a prompt is. A picture counts as the text that costs as much."""
+    return sum(map(size_of, messages)) + len(repr(tools))
+
+
+def size_of(message: Message) -> int:
+    text = message.content if message.content.isascii() else message.content.encode(errors="replace")
+    return len(text) + sum(len(repr(call.arguments)) for call in message.tool_calls) + size_of_pictures(message)
+
+
+def size_of_pictures(message: Message) -> int:
+    return pictures_in(message.attachments) * PICTURE_TOKENS * BYTES_A_TOKEN
+
+
+def pictures_in(attachments: Iterable[Attachment]) -> int:
+    """How many pictures a service sees in these. To one that reads PDFs, each page is a picture."""
+    return sum(_pages(attachment) if attachment.is_pdf else 1 for attachment in attachments)
+
+
+@lru_cache(maxsize=4)
+def _pages(document: Attachment) -> int:
+    """A guess that needs no extra. A file that compresses its list of pages is judged by its size."""
+    return len(re.findall(rb"/Type\s*/Page\b", document.data)) or 1 + len(document.data) // 100_000

@@ -12,9 +12,9 @@ from dataclasses import replace
 from typing import Any
 
 from microcrew import _sync
-from microcrew._messages import Message, ModelRequest, NodePath, Reply, Usage
+from microcrew._messages import Message, ModelRequest, NodePath, Reply, Usage, pictures_in, size
 from microcrew._models import transport
-from microcrew._models.conversation import attached, by_text_protocol, pictures_in, size
+from microcrew._models.conversation import attached, by_text_protocol
 from microcrew._models.failures import Failure, classify
 from microcrew._models.formats import Decoded, to_json
 from microcrew._models.llm import LLM, Endpoint, InProcessLLM, LLMLike, ServiceState, choose, listed, named_model

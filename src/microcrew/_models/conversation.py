@@ -11,7 +11,16 @@ from typing import Any, Protocol
 
 from microcrew import _sync
 from microcrew._attachments import Attachment
-from microcrew._messages import Message, ModelRequest, NodePath, Reply, ToolSpec
+from microcrew._messages import (
+    BYTES_A_TOKEN,
+    Message,
+    ModelRequest,
+    NodePath,
+    Reply,
+    size,
+    size_of,
+    size_of_pictures,
+)
 from microcrew._models.formats import alternating
 from microcrew._values import clip
 from microcrew.errors import GraphError
@@ -59,23 +68,11 @@ def _json(value: Any) -> str:
 
 # Pictures and PDFs in a request: what they weigh, and a PDF's pages for a service that takes no PDF.
 
-PICTURE_TOKENS = 1600  # about the most that services charge for one, since they shrink what is larger
 MAX_SCANS = 100  # pages with no text in one PDF; no service takes many more pictures in a request
 
 
 def attached(request: ModelRequest) -> list[Attachment]:
     return [attachment for message in request.messages for attachment in message.attachments]
-
-
-def pictures_in(attachments: Iterable[Attachment]) -> int:
-    """How many pictures a service sees in these. To one that reads PDFs, each page is a picture."""
-    return sum(_pages(attachment) if attachment.is_pdf else 1 for attachment in attachments)
-
-
-@lru_cache(maxsize=4)
-def _pages(document: Attachment) -> int:
-    """A guess that needs no extra. A file that compresses its list of pages is judged by its size."""
-    return len(re.findall(rb"/Type\s*/Page\b", document.data)) or 1 + len(document.data) // 100_000
 
 
 class AttachmentSupport:
@@ -151,21 +148,6 @@ def _page_by_page(document: Attachment) -> tuple[str, list[Attachment]]:
 # Making a request fit, by cutting the tool results in it. The user's own words and pictures are never cut.
 
 SHORTEST = 200  # characters that are left of a result
-BYTES_A_TOKEN = 4
-
-
-def size(messages: Iterable[Message], tools: Iterable[ToolSpec]) -> int:
-    """About how many bytes a prompt is. A picture counts as the text that costs as much."""
-    return sum(map(_size, messages)) + len(repr(tools))
-
-
-def _size(message: Message) -> int:
-    text = message.content if message.content.isascii() else message.content.encode(errors="replace")
-    return len(text) + sum(len(repr(call.arguments)) for call in message.tool_calls) + _size_of_pictures(message)
-
-
-def _size_of_pictures(message: Message) -> int:
-    return pictures_in(message.attachments) * PICTURE_TOKENS * BYTES_A_TOKEN
 
 
 class Cuts:
@@ -201,7 +183,7 @@ class Cuts:
             if left > 0 and message.attachments and result not in self._without_attachments:
                 self._without_attachments.add(result)
                 attachments += len(message.attachments)
-                left -= _size_of_pictures(message)
+                left -= size_of_pictures(message)
             length = self._kept.get(result, len(message.content))
             if left > 0 and length > 2 * SHORTEST:
                 self._kept[result] = max(SHORTEST, length - max(left, SHORTEST))
@@ -217,8 +199,8 @@ def largest_part(request: ModelRequest, cap: int | None) -> str:
     parts = [(cap or 0, "max_tokens"), (size((), request.tools) // BYTES_A_TOKEN, "the tools' descriptions")]
     for message in request.messages:
         name = names.get(message.role, f"the result of {message.name}")
-        pictures = _size_of_pictures(message)
-        parts.append(((_size(message) - pictures) // BYTES_A_TOKEN, name))
+        pictures = size_of_pictures(message)
+        parts.append(((size_of(message) - pictures) // BYTES_A_TOKEN, name))
         parts.append((pictures // BYTES_A_TOKEN, f"what is attached to {name}"))
     tokens, name = max(parts)
     return f"Of about {sum(count for count, _ in parts):,} tokens, the largest part is {name} (about {tokens:,})."

@@ -14,8 +14,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 
-from microcrew._messages import Usage
-from microcrew._models.conversation import PICTURE_TOKENS
+from microcrew._messages import PICTURE_TOKENS, Usage
 
 MARGIN = 1.1  # on an estimate. What is held back stays in the service's bucket, so caution costs little
 MEMORY = 120.0  # seconds. A limit that takes longer to refill is a daily one, and an older refusal is forgotten

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from microcrew._messages import UNREPORTED, Message, ModelRequest, Reply, ToolSpec, Usage
 from microcrew._models import providers
-from microcrew._models.conversation import largest_part, signature
+from microcrew._models.conversation import largest_part
 from microcrew._models.failures import Failure
-from microcrew._models.formats import body_of
+from microcrew._models.formats import body_of, signature
 from microcrew._models.llm import Endpoint
 from microcrew._models.providers import Workaround
 from microcrew._models.replies import normalised

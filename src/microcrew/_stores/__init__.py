@@ -1,4 +1,4 @@
-"""Where runs and sessions outlast a process. `Store` is the same on every `Database`; docs/guide/stores.md is the manual."""
+"""Where runs and sessions outlast a process. `Store` is the same on every `Database`."""
 
 from microcrew._stores.runs import AlreadyRunning, StoredRun
 from microcrew._stores.store import RunInfo, RunState, Store, is_address

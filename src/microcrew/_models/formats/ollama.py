@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from microcrew._messages import Message, Usage
-from microcrew._models.conversation import alternating, attachments_after_results, size
-from microcrew._models.formats import Decoded, Prompt, count, json_list
+from microcrew._messages import Message, Usage, size
+from microcrew._models.formats import Decoded, Prompt, alternating, attachments_after_results, count, json_list
 from microcrew._models.replies import text_of, tool_call
 
 WINDOW = 8192  # tokens, at the least

@@ -15,7 +15,8 @@ from dataclasses import replace
 from typing import Any
 
 from microcrew._messages import Message, ModelRequest, Task, ToolSpec
-from microcrew._models.conversation import alternating, as_text_protocol
+from microcrew._models.conversation import as_text_protocol
+from microcrew._models.formats import alternating
 
 REMINDER = "\n\nThe task was: "  # after each result, or a small model goes on to try its other tools
 
