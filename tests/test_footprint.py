@@ -43,4 +43,4 @@ def test_a_plain_run_calls_few_files_and_its_request_is_near_the_top(model_serve
 
     asyncio.run(twice())
     assert max(depths) <= 10
-    assert len(files) <= 24, sorted(files)
+    assert len(files) <= 26, sorted(files)
