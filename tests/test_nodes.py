@@ -1,8 +1,10 @@
 """How a run's inputs and a map's items reach texts and tools."""
 
+import math
 from collections import namedtuple
 from dataclasses import dataclass
 
+import pandas as pd
 import pytest
 from pydantic import BaseModel
 
@@ -140,3 +142,37 @@ def test_a_budget_in_dollars_needs_a_known_price(default_model):
     with pytest.raises(ConfigError, match="price"):
         crew.run()
     assert default_model.requests == []
+
+
+def mailer(sent, task="Mail {item.name} in {item.city}.", **settings):
+    def mail(to: str):
+        sent.append(to)
+
+    def reply(request):
+        return "Done." if request.messages[-1].role == "tool" else call("mail", to=request.prompt.split()[1])
+
+    with Crew(llm=ScriptedLLM(reply), verbose=False) as crew, Map(over="rows", **settings):
+        Agent("Mailer", "", task, tools=mail)
+    return crew
+
+
+def test_a_row_with_a_key_stays_the_same_when_another_cell_is_corrected():
+    sent, rows = [], [{"name": "Ada", "city": "Olso"}, {"name": "Bob", "city": "Rome"}]
+    first = mailer(sent, key="name").run({"rows": rows})
+    again = mailer(sent, key="name").run({"rows": [rows[1], rows[0] | {"city": "Oslo"}]}, resume=first)
+    assert (sorted(sent), again.usage.requests) == (["Ada", "Bob"], 2)
+
+    with pytest.raises(RunError, match=r"first run with key=\['name'\]"):
+        mailer(sent).run(resume=first)
+    with pytest.raises(GraphError, match="Rows 1 and 3 have the same key"):
+        mailer(sent, key="name").run({"rows": [*rows, rows[0]]})
+
+
+def test_a_map_takes_a_frame_whose_missing_cells_are_empty_and_whose_columns_have_any_name():
+    columns = {"name": ["Ada"], "Amount (EUR)": [3], "No. %": [math.nan], "_due": pd.to_datetime([None])}
+    for rows in (pd.DataFrame(columns), pd.DataFrame(columns).to_dict("records")):
+        crew = mailer([], "Bill {item.name} {item.Amount (EUR)} [{item.No. %}] [{item._due}]")
+        crew.run({"rows": rows})
+        assert crew.llm.requests[0].prompt == "Bill Ada 3 [] []"
+    with pytest.raises(RunError, match="no key or field 'VAT %'"):
+        mailer([], "Bill {item.VAT %}").run({"rows": pd.DataFrame(columns)})

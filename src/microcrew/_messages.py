@@ -139,7 +139,7 @@ class Usage:
         return self.requests if self.total_tokens is None else self.uncounted
 
 
-NOTHING = Usage()
+ZERO_USAGE = Usage()
 UNREPORTED = Usage(None, None, 1, None, None)  # one request of which the service said nothing
 
 
@@ -163,6 +163,7 @@ class ToolResult:
     text: str
     failed: bool = False
     attachments: tuple[Attachment, ...] = ()  # the text names each
+    raised: bool = False  # The function broke. A `ToolError` is no such case, since it is meant for the model.
     timed_out: bool = False  # The call may have taken effect all the same.
     edited: dict[str, Any] | None = field(default=None, compare=False)  # Its arguments, if a person changed them.
 
@@ -306,7 +307,7 @@ class Task:
     position: int  # of that message in the conversation
     context: tuple[tuple[str, str], ...]  # each sender's name, or "", and its text
     text: str  # all that follows the context
-    lesson: tuple[Message, ...] = ()  # example turns to go before it, for a small model; in no key
+    lesson: tuple[Message, ...] = ()  # example turns to go before it, for a small model. The call's key leaves them out
 
 
 @dataclass(eq=False)
@@ -319,7 +320,9 @@ class ModelRequest:
     schema: dict[str, Any] | None = None  # for the answer; never set together with tools
     known: int = 0  # how many of the messages the node's earlier requests held
     task: Task | None = None
-    answer_schema: dict[str, Any] | None = None  # on every turn, even one with tools; in no key, and never sent
+    answer_schema: dict[str, Any] | None = (
+        None  # on every turn, even one with tools. It is never sent, and is no part of the call's key
+    )
 
     @property
     def has_attachments(self) -> bool:

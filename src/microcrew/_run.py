@@ -8,7 +8,7 @@ import inspect
 import logging
 import os
 import pkgutil
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from microcrew._stores import Store
     from microcrew._stores.migrations import OlderRun
     from microcrew._stores.writer import StoreWriter
+    from microcrew._tables.table import Table
     from microcrew.temporal.engine import TemporalEngine
 
 Inputs = Mapping[str, Any] | str | None
@@ -48,6 +49,44 @@ class Sessions:
         return Store(None)
 
 
+class RunsTables:
+    """What a crew and an agent have in common: each can be run once for every row of a table."""
+
+    def each(
+        self,
+        rows: Any,
+        inputs: Inputs = None,
+        *,
+        key: str | Sequence[str] | None = None,
+        limit: int | None = None,
+        tolerate: float = 0,
+        **options: Any,
+    ) -> Table:
+        """Run once for each row, with the row's cells as the inputs. The `Table` has every row, however the run ends.
+
+        Args:
+            rows: A list of dicts, a pandas or polars frame, or the path of a CSV, JSON Lines or Excel file.
+            inputs: Those that every row gets.
+            key: The column or columns that identify a row. Correcting another cell then redoes only what it changes.
+            limit: Run only the first so many rows, and estimate what the others would cost.
+            tolerate: How many rows may fail in a table that is `done`: an `int` is a count, and a `float` a share.
+            **options: The other arguments of `Crew.run`. `resume=` takes an earlier `Table`.
+        """
+        table: Table = _table_run(self, rows, inputs, key=key, limit=limit, tolerate=tolerate, **options).run()
+        return table
+
+    async def aeach(self, rows: Any, inputs: Inputs = None, **options: Any) -> Table:
+        """`each`, on the caller's event loop."""
+        table: Table = await _table_run(self, rows, inputs, **options).arun()
+        return table
+
+
+def _table_run(*arguments: Any, **options: Any) -> Any:
+    return pkgutil.resolve_name("microcrew._tables.each:TableRun")(
+        *arguments, **options
+    )  # Importing it here would make a circle.
+
+
 @dataclass(kw_only=True)
 class Run(RunOptions):
     """A run and its options, which `Crew` and `Crew.run` explain. Any may be changed until the run starts."""
@@ -60,7 +99,7 @@ class Run(RunOptions):
     engine: str | None = None
     store: Store | str | os.PathLike[str] | None = field(default=None, repr=False)  # An address has a password.
     sessions: Sessions = field(default_factory=Sessions)
-    handed: tuple[Section, ...] = ()  # What its dependencies gave an agent that is run by hand.
+    handed: tuple[Section, ...] = ()  # What its dependencies gave an agent that is run alone.
     turns: tuple[Message, ...] | None = None  # A history that the caller keeps, in place of the session's.
     verbose: bool = False
     on_event: Listener | None = None
@@ -68,7 +107,7 @@ class Run(RunOptions):
     on_result: Callable[[Result, HandOvers], None] | None = None
     result: Result | None = field(default=None, init=False)  # Set once it has ended, also by a failure or a cancel.
 
-    # The four ways to run. All come to `_execute`.
+    # The four ways to run. All come to `_run_on_loop`.
 
     def run(self) -> Result:
         with self._short_traceback(), closing(self.stream(deltas=False)) as events:
@@ -77,7 +116,7 @@ class Run(RunOptions):
 
     async def arun(self, deltas: bool = False) -> Result:
         with self._short_traceback():
-            return _unless_failed(await self._execute(self._listener(), self._ask_on_this_loop, deltas))
+            return _unless_failed(await self._run_on_loop(self._listener(), self._ask_on_this_loop, deltas))
 
     def stream(self, deltas: bool = True) -> Generator[Event, None, None]:
         """Run on the background loop, and bring events and questions back to this thread.
@@ -95,9 +134,9 @@ class Run(RunOptions):
                     asking.cancel()  # If the run ends before its turn has come, it is not asked.
 
             if listener or deltas:
-                await self._execute(post, ask, deltas)
+                await self._run_on_loop(post, ask, deltas)
             else:
-                post(await self._execute(None, ask, deltas))
+                post(await self._run_on_loop(None, ask, deltas))
 
         def handle(item: Event | _sync.Job) -> None:
             if not isinstance(item, Event):
@@ -120,7 +159,7 @@ class Run(RunOptions):
                 listener(event)
             events.put_nowait(event)
 
-        work = asyncio.create_task(self._execute(post, self._ask_on_this_loop, deltas=True))
+        work = asyncio.create_task(self._run_on_loop(post, self._ask_on_this_loop, deltas=True))
         work.add_done_callback(lambda _: events.put_nowait(None))
         try:
             while event := await events.get():
@@ -132,7 +171,7 @@ class Run(RunOptions):
 
     # The run itself.
 
-    async def _execute(self, listener: Listener | None, ask: Ask, deltas: bool) -> RunFinished:
+    async def _run_on_loop(self, listener: Listener | None, ask: Ask, deltas: bool) -> RunFinished:
         self._check_arguments()
         self.ask, self.deltas = ask, deltas
         self.run_id = self.run_id or self._choose_id()
@@ -239,7 +278,7 @@ class Run(RunOptions):
             return None
         if str(self.engine).strip().partition("://")[0] != "temporal":
             raise ConfigError('engine= takes "temporal://host:port". Leave it out to run in this process.')
-        open_engine = pkgutil.resolve_name("microcrew.temporal:open_engine")  # It builds on this file.
+        open_engine = pkgutil.resolve_name("microcrew.temporal:open_engine")  # Importing it here would make a circle.
         engine: TemporalEngine = await open_engine(self.engine, self.plan, self.run_id)
         return engine
 
@@ -380,7 +419,7 @@ def _to_all(given: list[Listener | None]) -> Listener:
 
 
 def _new_salt() -> str:
-    """That of a run inside a tool follows from the tool's call, so its own calls keep their ids if that is retried."""
+    """A run inside a tool derives its salt from that tool's call, so its own calls keep their ids on a retry."""
     outer = _sync.current_call.get(None)
     return f"{outer.id}/{next(outer.runs)}" if outer else os.urandom(16).hex()
 

@@ -284,7 +284,7 @@ class _KeyCodec(Codec):
             return value
         if is_missing(value):
             return None
-        if type(value).__module__ == "numpy" and not value.shape and value.dtype.kind in "biufU":
+        if _is_numpy_scalar(value):
             value = value.item()
         if type(value) is float and value.is_integer():
             return int(value)
@@ -336,6 +336,27 @@ def is_missing(value: Any) -> bool:
     return value is None or type(value).__name__ in ("NaTType", "NAType")
 
 
+def rows_of(table: Any) -> Any:
+    """A pandas or polars frame as a list of dicts, with None for each missing cell. Anything else stays as it is."""
+    if not any(base.__name__ == "DataFrame" for base in type(table).__mro__):
+        return table
+    columns = [str(name) for name in table.columns]
+    if twice := [name for name, count in Counter(columns).items() if count > 1]:
+        raise GraphError(f"The table has two columns named {twice[0]!r}. Rename one.")
+    rows = table.iter_rows() if hasattr(table, "iter_rows") else table.itertuples(index=False, name=None)
+    return [{name: _as_cell(cell) for name, cell in zip(columns, row, strict=True)} for row in rows]
+
+
+def _as_cell(cell: Any) -> Any:
+    if is_missing(cell):
+        return None
+    return cell.item() if _is_numpy_scalar(cell) else cell
+
+
+def _is_numpy_scalar(value: Any) -> bool:
+    return type(value).__module__ == "numpy" and getattr(value, "shape", None) == () and value.dtype.kind in "biufU"
+
+
 def filled_cells(row: Mapping[Any, Any], columns: Iterable[str] | None = None) -> dict[str, Any]:
     """A row's cells that are not empty: all of them, or those in these columns."""
     cells = {str(name): cell for name, cell in row.items()}
@@ -383,7 +404,7 @@ def jsonable(value: Any, attachments: list[Attachment] | None = None) -> Any:
     With a list of `attachments` it is for a model: each attachment joins the list, and stands by its label.
     """
     if type(value) in SCALARS:
-        return value
+        return None if value != value and attachments is not None else value  # A model is shown NaN as null.
     if isinstance(value, list | tuple):
         return [jsonable(item, attachments) for item in value]
     if isinstance(value, dict):

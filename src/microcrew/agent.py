@@ -6,8 +6,8 @@ import asyncio
 import contextvars
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypedDict, Unpack, overload
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Generic, TypedDict, Unpack, overload
 
 from microcrew import _sync
 from microcrew._attachments import Attachment
@@ -19,14 +19,11 @@ from microcrew._core.scheduler import Scope, Section, Upstream
 from microcrew._core.trace import OutputT
 from microcrew._messages import Budget, Message, Task
 from microcrew._models.llm import LLMLike
-from microcrew._run import Inputs, Run, Sessions
-from microcrew._values import clip, valid_unicode
+from microcrew._run import Inputs, Run, RunsTables, Sessions
+from microcrew._values import as_text, clip, jsonable, valid_unicode
 from microcrew.errors import GraphError, NodeError
 from microcrew.result import Result
 from microcrew.tools import Tool, by_name, listed
-
-if TYPE_CHECKING:
-    pass
 
 
 class ReactAgent:
@@ -63,9 +60,10 @@ class _Settings(TypedDict, total=False):
     timeout: float | None
     check: Callable[[Any], Any] | None
     sees: Collection[str] | None
+    examples: Sequence[tuple[Any, Any]] | None
 
 
-class Agent(NodeWithOutput, Generic[OutputT]):
+class Agent(NodeWithOutput, RunsTables, Generic[OutputT]):
     """Works on its task with what its dependencies gave it, and hands its output to its dependents.
 
     Every argument is an attribute that can be changed between runs.
@@ -82,12 +80,13 @@ class Agent(NodeWithOutput, Generic[OutputT]):
         timeout: Seconds for its whole task.
         check: A function of the output. It returns `None` or `True` to accept it, or a reason to send it back.
         sees: The names of the dependencies whose outputs it is shown, if not all.
+        examples: Pairs of an input and its right output. Of more than eight, those most like the input are shown.
     """
 
     kind = "agent"
     uses_model = True
-    shows_form = True  # whether the prompt describes a typed output
-    lesson: tuple[Message, ...] = ()  # see `Task`
+    describes_output = True  # whether the prompt describes a typed output
+    few_shot_turns: tuple[Message, ...] = ()  # Example turns that only the embedded model is shown.
 
     @overload  # With a class as `output`, a type checker knows what the agent gives.
     def __init__(
@@ -130,13 +129,14 @@ class Agent(NodeWithOutput, Generic[OutputT]):
         timeout: float | None = None,
         check: Callable[[Any], Any] | None = None,
         sees: Collection[str] | None = None,
+        examples: Sequence[tuple[Any, Any]] | None = None,
     ) -> None:
-        self.react_agent = ReactAgent(tools, llm, backstory)
+        self.react_agent = ReactAgent(tools, llm, backstory)  # It only holds these. The loop is in `_core/react.py`.
         self.task_description, self.task_expected_output = task_description, task_expected_output
         self.output, self.max_rounds, self.timeout = output, max_rounds, timeout
-        self.check, self.sees = check, sees
+        self.check, self.sees, self.examples = check, sees, examples
         self._notes: tuple[Section, ...] = ()  # from receive_context
-        self._handed: tuple[Section, ...] = ()  # by dependencies, for a run by hand
+        self._upstream_outputs: tuple[Section, ...] = ()  # by dependencies, for `run`
         self._sessions = Sessions()
         super().__init__(name)
 
@@ -167,11 +167,11 @@ class Agent(NodeWithOutput, Generic[OutputT]):
     @property
     def context(self) -> str:
         """What it was given by `receive_context`, and what its dependencies last handed over."""
-        return prompts.context(prompts.as_shown(self._notes + self._handed, []))
+        return prompts.context(prompts.as_shown(self._notes + self._upstream_outputs, []))
 
     @context.setter
     def context(self, text: str) -> None:
-        self._notes, self._handed = (), ()
+        self._notes, self._upstream_outputs = (), ()
         if text:
             self.receive_context(text)
 
@@ -180,7 +180,7 @@ class Agent(NodeWithOutput, Generic[OutputT]):
         self._notes += (("", text),)
 
     def create_prompt(self) -> str:
-        """The message that a run by hand sends, after the backstory."""
+        """The message that `run` sends, after the backstory."""
         return prompts.paragraphs(self.context, self._task({}, []))
 
     @explains_mistakes('agent.run({"topic": "the sea"})')
@@ -233,7 +233,7 @@ class Agent(NodeWithOutput, Generic[OutputT]):
             budget=budget or Budget(),
             store=None if session is None else lent("store"),
             sessions=self._sessions,
-            handed=self._handed,
+            handed=self._upstream_outputs,
             verbose=verbose,
             on_question=lent("on_question"),
         )
@@ -243,9 +243,9 @@ class Agent(NodeWithOutput, Generic[OutputT]):
         for target in self.dependents:
             if isinstance(target, Agent) and (target.sees is None or self.name in target.sees):
                 order = [source.name for source in target.dependencies]
-                handed = dict(target._handed) | {self.name: output}
+                handed = dict(target._upstream_outputs) | {self.name: output}
                 ranked = sorted(handed, key=lambda name: order.index(name) if name in order else -1)
-                target._handed = tuple((name, handed[name]) for name in ranked)
+                target._upstream_outputs = tuple((name, handed[name]) for name in ranked)
         return output
 
     # As a node.
@@ -258,8 +258,14 @@ class Agent(NodeWithOutput, Generic[OutputT]):
         text = valid_unicode(self._task(inputs, attachments))
 
         messages = [prompts.system_message(backstory)] if backstory else []
+        if self.examples:
+            from microcrew._core.examples import example_turns
+
+            mentioned = [name for name in self.placeholders() if prompts.input_of(name) in inputs]
+            present = [*(as_text(prompts.value_at(name, inputs)) for name in mentioned), *(said for _, said in shown)]
+            messages += example_turns(self.examples, "\n".join(present))
         messages += scope.group.turns
-        task = Task(len(messages), shown, text, self.lesson)
+        task = Task(len(messages), shown, text, self.few_shot_turns)
         # The task comes after the context, where a small model has not yet lost sight of it.
         prompt = prompts.paragraphs(valid_unicode(prompts.context(shown)), text)
         messages.append(Message("user", prompt, attachments=tuple(attachments)))
@@ -284,7 +290,7 @@ class Agent(NodeWithOutput, Generic[OutputT]):
     def _task(self, inputs: Mapping[str, Any], attachments: list[Attachment]) -> str:
         description = prompts.fill_placeholders(self.task_description, inputs, attachments)
         expected = prompts.fill_placeholders(self.task_expected_output, inputs, attachments)
-        form = self._typed.form if self._typed and self.shows_form else ""
+        form = self._typed.form if self._typed and self.describes_output else ""
         return prompts.paragraphs(description, f"Expected output: {expected}" if expected else "", form)
 
     async def _accept(self, scope: Scope, task: Task, answer: str) -> Any:
@@ -315,8 +321,12 @@ class Agent(NodeWithOutput, Generic[OutputT]):
                 raise GraphError(f"{self.name!r} has {text}={getattr(self, text)!r}. Give it text.")
         if not (isinstance(self.max_rounds, int) and self.max_rounds >= 1):
             raise GraphError(f"{self.name!r} has max_rounds={self.max_rounds!r}. Give a whole number from 1 up.")
+        if not (self.timeout is None or (isinstance(self.timeout, int | float) and self.timeout > 0)):
+            raise GraphError(f"{self.name!r} has timeout={self.timeout!r}. Give a number of seconds, or None.")
         if self.check is not None and not callable(self.check):
             raise GraphError(f"{self.name!r} has check={self.check!r}. Give a function of its output.")
+        if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in self.examples or ()):
+            raise GraphError(f"The examples of {self.name!r} must be pairs. Give a list of (input, output).")
         if self.sees is not None and not set(self.sees) <= {source.name for source in self.dependencies}:
             raise GraphError(f"{self.name!r} has sees={self.sees!r}. Give a list of the names of its dependencies.")
         prompts.check_placeholders(self.name, self.placeholders(), inputs)
@@ -341,6 +351,7 @@ class Agent(NodeWithOutput, Generic[OutputT]):
         texts = ("backstory", "task_description", "task_expected_output")
         settings = {name: getattr(self, name) for name in (*texts, "max_rounds", "timeout", "check")}
         settings["sees"] = None if self.sees is None else sorted(self.sees)
+        settings["examples"] = jsonable(self.examples) if self.examples else None
         return settings | {"notes": self._notes, "schema": self._typed.schema if self._typed else None}
 
     def tool_description(self) -> str:

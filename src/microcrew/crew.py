@@ -11,7 +11,7 @@ from microcrew._core.graph import Group, Node, explains_mistakes, make_plan, ope
 from microcrew._core.scheduler import Output, Scope, Upstream, run_members
 from microcrew._messages import Budget, Question
 from microcrew._models.llm import LLMLike
-from microcrew._run import HandOvers, Inputs, Run, Sessions
+from microcrew._run import HandOvers, Inputs, Run, RunsTables, Sessions
 from microcrew._sync import in_notebook
 from microcrew.agent import Agent
 from microcrew.errors import ConfigError, GraphError, no_attribute
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
     from microcrew._stores import Store
 
-# The functions that make a crew of a file. They build on `Crew`, so they go by name.
+# The functions that make a crew of a file. They are imported on first use, since they import `Crew`.
 LOADERS = {"yaml": "microcrew.spec:load_crew", "crewai": "microcrew._crewai:from_crewai"}
 
 _HOW_TO_MAKE = "with Crew() as crew:\n        Agent(...) >> Agent(...)"
@@ -53,7 +53,7 @@ class _CurrentCrew:
         return next((group for group in reversed(open_groups.get()) if isinstance(group, Crew)), None)
 
 
-class Crew(Group):
+class Crew(Group, RunsTables):
     """A graph of agents and other nodes. One crew can serve many runs at once.
 
     Inside another crew it is one node, and of its settings only `llm` and `deps` apply. Every argument is an
@@ -223,7 +223,7 @@ class Crew(Group):
             self.last_result = result
             for member in plan.walk():
                 if isinstance(member.node, Agent):
-                    member.node._handed = received.get(member.node, ())
+                    member.node._upstream_outputs = received.get(member.node, ())
 
         return Run(
             plan=plan,

@@ -25,6 +25,7 @@ from microcrew._core.scheduler import (
     run_members,
 )
 from microcrew._messages import address
+from microcrew._values import as_text, filled_cells, fingerprint, rows_of
 from microcrew.errors import GraphError, NodeError
 from microcrew.events import MapStarted, RoundFinished
 
@@ -162,24 +163,32 @@ class Loop(Group):
 class Map(Group):
     """Runs the nodes made inside once for each item, in parallel. The output is a list in the items' order.
 
-    The items are the upstream list, or `over(upstream_output)`, or the run input that `over` names.
-    `tolerate` is how many of them may fail: an `int` is a count, and a `float` a share.
+    Args:
+        over: By default the items are the upstream list. It may be a function of the upstream outputs that gives the
+            list, or the name of a run input. A pandas or polars frame counts as the list of its rows.
+        tolerate: How many items may fail: an `int` is a count, and a `float` a share.
+        key: The column or columns by which a row is known on a resume. By default it is known by all of its cells.
     """
 
     kind = "map"
 
     def __init__(
-        self, over: Callable[..., Any] | str | None = None, name: str | None = None, *, tolerate: float = 0
+        self,
+        over: Callable[..., Any] | str | None = None,
+        name: str | None = None,
+        *,
+        tolerate: float = 0,
+        key: str | Sequence[str] | None = None,
     ) -> None:
-        self.over, self.tolerate = refuse_async(over, "over="), tolerate
+        self.over, self.tolerate, self.key = refuse_async(over, "over="), tolerate, key
         super().__init__(name)
 
     async def execute(self, scope: Scope, upstream: Upstream) -> Output:
         items = self._items(scope, [output.value for output in upstream if output])
         scope.emit(MapStarted, len(items))
-        all_items = MapItems(
-            items, numbered(await scope.context.rows(scope, items, self.over)), may_fail=self._may_fail(len(items))
-        )
+        keys = self._keys(items)
+        contents = await scope.context.rows(scope, items, self.over, self._key_columns)
+        all_items = MapItems(items, numbered(keys or contents), 0, self._may_fail(len(items)), contents if keys else ())
         ends = await scope.context.run_map(scope, all_items)
         outputs = [None if isinstance(end, Stopped) else end for end in ends]
 
@@ -200,12 +209,30 @@ class Map(Group):
             items = outputs[0]
         else:
             raise NodeError(f"a map takes one list, and {len(outputs)} nodes before it ran. Join them with over=.")
+        items = rows_of(items)
         if not isinstance(items, list | tuple):
-            raise NodeError(
-                f"a map needs a list or a tuple, and got {type(items).__name__}. "
-                "Give the agent before it output=list[...], or pick the list with over=."
-            )
+            advice = "Give the agent before it output=list[...], or pick the list with over=."
+            if isinstance(self.over, str):
+                advice = f"Pass a list or a frame as {self.over!r}."
+            raise NodeError(f"a map needs a list or a tuple, and got {type(items).__name__}. {advice}")
         return items
+
+    @property
+    def _key_columns(self) -> list[str]:
+        return [self.key] if isinstance(self.key, str) else list(self.key or ())
+
+    def _keys(self, items: Sequence[Any]) -> list[str]:
+        """What each row is known by if there is a `key`, or else nothing."""
+        columns = self._key_columns
+        numbers: dict[str, int] = {}
+        for number, item in enumerate(items if columns else (), 1):
+            cells = filled_cells(item if isinstance(item, Mapping) else getattr(item, "__dict__", {}), columns)
+            if not cells:
+                raise GraphError(f"Row {number} has nothing in {', '.join(columns)}. Fill it in, or give another key=.")
+            first = numbers.setdefault(fingerprint(cells), number)
+            if first != number:
+                raise GraphError(f"Rows {first} and {number} have the same key, {as_text(cells)}. Each needs its own.")
+        return list(numbers)
 
     def _may_fail(self, count: int) -> int | None:
         if not self.tolerate:
@@ -223,6 +250,8 @@ class Map(Group):
         if isinstance(self.over, str):
             if self.over not in inputs:
                 raise GraphError(f"{self.name!r} maps over the input {self.over!r}. Pass it to run(), as a list.")
+            if self.key and isinstance(rows := rows_of(inputs[self.over]), list | tuple):
+                self._keys(rows)
         elif self.over is not None and not callable(self.over):
             raise GraphError(f"{self.name!r} has over={self.over!r}. Give a function, or the name of a run input.")
         elif not incoming:
@@ -232,7 +261,7 @@ class Map(Group):
         return {**inputs, "item": LATER}, 1
 
     def definition(self) -> dict[str, Any]:
-        return {"over": self.over, "tolerate": self.tolerate or None}
+        return {"over": self.over, "tolerate": self.tolerate or None, "key": self.key}
 
     def picture_note(self) -> str:
         note = f"for each of {self.over}" if isinstance(self.over, str) else "for each item"

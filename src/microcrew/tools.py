@@ -404,7 +404,8 @@ class Attempt:
         return replace(result, text=without(self._secrets.in_results, result.text))
 
     def _failure(self, error: Exception) -> ToolResult:
-        return ToolResult(valid_unicode(f"Error: {without(self._secrets.in_errors, describe(error))}"), failed=True)
+        text = valid_unicode(f"Error: {without(self._secrets.in_errors, describe(error))}")
+        return ToolResult(text, failed=True, raised=not isinstance(error, ToolError))
 
 
 def result_of(value: Any) -> ToolResult:

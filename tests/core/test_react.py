@@ -73,7 +73,7 @@ def test_a_huge_result_is_capped_with_a_marker_and_whole_in_the_trace():
 
 def test_the_same_call_for_ever_gets_a_nudge_then_a_request_to_answer_then_an_error():
     llm = ScriptedLLM(lambda request: call("add", a=1, b=1))
-    with pytest.raises(RunError, match=r"(?s)still calling tools.*assistant: add"):
+    with pytest.raises(RunError, match=r"(?s)kept repeating the same tool call.*assistant: add"):
         Agent("a", "", "Work.", tools=add, llm=llm).run(verbose=False)
     assert "already made this call" in llm.requests[2].messages[-1].content
     assert [bool(request.tools) for request in llm.requests] == [True] * 4 + [False]

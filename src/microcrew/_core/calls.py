@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 from microcrew import _sync, events
 from microcrew._core.graph import Plan
 from microcrew._messages import (
-    NOTHING,
+    ZERO_USAGE,
     ModelRequest,
     NodePath,
     Question,
@@ -32,7 +32,7 @@ from microcrew.events import Emit
 from microcrew.tools import Attempt, Secrets, Tool
 
 if TYPE_CHECKING:
-    from microcrew._core.journal import NodeKeys
+    from microcrew._core.journal import Key, NodeKeys
 
 T = TypeVar("T")
 MISSING: Any = object()  # No outcome is recorded.
@@ -45,6 +45,10 @@ class Row:
 
     item: Any
     content: str
+    # For a table or an evaluation. With a new `salt`, the row's tools run again though its model calls are replayed.
+    salt: str = ""
+    # If this is a list, each tool call of the row joins it, so that the row can forget those that raised.
+    tool_calls: list[tuple[str, Key, ToolResult]] | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -90,7 +94,7 @@ class Call(Generic[T]):
         pass
 
     def usage(self, outcome: T) -> Usage:
-        return NOTHING
+        return ZERO_USAGE
 
     def is_attempt_at_answer(self) -> bool:
         """Whether it is a try at an agent's answer. If the agent gives up, its last run of these is forgotten."""
@@ -149,7 +153,8 @@ class RunTool(Call[ToolResult]):
 
     def key(self, keys: NodeKeys) -> list[str]:
         """The tool's code and description are left out, so that editing a comment never sends an email twice."""
-        return [canonical(["tool", self.name, self.arguments, *keys.inputs(self)])]
+        salt = [{"salt": self.row.salt}] if self.row and self.row.salt else []
+        return [canonical(["tool", self.name, self.arguments, *keys.inputs(self), *salt])]
 
     @property
     def given(self) -> dict[str, Any]:

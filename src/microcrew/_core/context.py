@@ -19,7 +19,7 @@ from microcrew._core.journal import Journal, Key, Unfinished
 from microcrew._core.scheduler import GroupState, MapItems, Outputs, Scope, Stopped, run_items, run_members
 from microcrew._core.trace import Trace
 from microcrew._messages import (
-    NOTHING,
+    ZERO_USAGE,
     Budget,
     Message,
     NodePath,
@@ -124,7 +124,7 @@ class NodeTotals:
     """What a running node has cost so far. `reused` is None until it has made a call."""
 
     started: float
-    usage: Usage = NOTHING
+    usage: Usage = ZERO_USAGE
     reused: bool | None = None
 
 
@@ -140,11 +140,11 @@ class RunContext:
         self.cause: Exception | None = None  # The first failure.
         self.questions: dict[Question, NodePath] = {}  # Those that nobody was there to answer.
         self.spending = Spending(options.budget, outer)
-        self.saved = NOTHING  # What the replayed calls cost when they were made.
+        self.saved = ZERO_USAGE  # What the replayed calls cost when they were made.
         self.totals: dict[NodePath, NodeTotals] = {(): NodeTotals(self.now())}
         self._answers = dict(options.answers)
         self._tool_slots = asyncio.Semaphore(TOOLS_PER_SLOT * options.max_concurrency)
-        self._columns: dict[NodePath, list[str]] = {}  # By which each map last knew its rows.
+        self._columns: dict[NodePath, list[str]] = {}  # For each map, the columns that identify a row.
         # The tool calls that timed out, by node: each one's id by what was asked for, and each one by its id.
         self._timed_out: dict[NodePath, dict[str, str]] = {}
         self._overdue: dict[NodePath, dict[str, Attempt]] = {}
@@ -157,14 +157,14 @@ class RunContext:
         self.emit(events.RunStarted, (), options.plan.outline(), shown, options.start.session)
         self._warn_of_unfilled_placeholders()
         scope = Scope.root(self, options.plan, options.group, options.max_concurrency)
-        status, outputs, error = await self._with_notes(scope)
+        status, outputs, error = await self._run_graph(scope)
         output = outputs.final if outputs else None
         questions = self._questions_in_order() if status != "done" else ()
         now, totals = self.now(), self.totals[()]
         ending = (status, output, error, now - totals.started, totals.usage, questions)
         return Ending(RunFinished(options.run_id, None, now, (), *ending, saved=self.saved), self.cause)
 
-    async def _with_notes(self, scope: Scope) -> tuple[Status, Outputs | None, str]:
+    async def _run_graph(self, scope: Scope) -> tuple[Status, Outputs | None, str]:
         """Run the crew, between reading what its last attempt noted and noting the same for the next."""
         functions, has_budget = self.journal.functions, self.options.budget != Budget()
         self.read_code()
@@ -196,21 +196,27 @@ class RunContext:
     def write_note(self, name: str, note: Any) -> None:
         self.journal.record(Key(name), Note(()), note)
 
-    async def rows(self, scope: Scope, items: Sequence[Any], over: object) -> list[str]:
+    async def rows(self, scope: Scope, items: Sequence[Any], over: object, key: list[str]) -> list[str]:
         """The rows of a table are known by the columns that it had when it was first run."""
         if not (items and all(isinstance(item, Mapping) for item in items)):
             return self.journal.rows(items, None)
         name = f"columns {digest(scope.key_path)}"
         present = {str(column) for item in items for column in item}
-        columns = noted = await self.read_note(name)
+        noted = await self.read_note(name)
+        columns, first_key = noted or (None, key)
+        if first_key != key:
+            raise ConfigError(
+                f"This table was first run with key={first_key or None!r}. With another key its rows would be taken "
+                "for new ones, and their tools would run again. Give that key, or start a new run."
+            )
         in_any_round = address(scope.key_path)
         columns = columns or self._columns.get(in_any_round)
         if columns is None and self.journal.older:
             columns = self.journal.older.columns(over)
         if not columns or not present.issuperset(columns):
             columns = sorted(present)
-        if columns != noted:
-            self.write_note(name, columns)
+        if [columns, key] != noted:
+            self.write_note(name, [columns, key])
         self._columns[in_any_round] = columns
         return self.journal.rows(items, columns)
 
@@ -267,6 +273,8 @@ class RunContext:
             outcome = self.journal.record(key, call, await self._start_call(call, key))
         if isinstance(call, RunTool) and isinstance(outcome, ToolResult):
             self._note_time_out(call, key, outcome)
+            if call.row and call.row.tool_calls is not None:
+                call.row.tool_calls.append((call.name, key, outcome))
         await self._flush()
         call.report_end(self.emitter(call.path), outcome, reused)
         return outcome
@@ -277,7 +285,7 @@ class RunContext:
             self.emit(
                 events.ModelStarted, call.path, self.client.endpoints(call.llm)[0].name, new, call.tools, call.schema
             )
-        self.count(call.path, NOTHING, reused)
+        self.count(call.path, ZERO_USAGE, reused)
 
     def _start_call(self, call: Call[T], key: Key) -> Awaitable[Any]:
         if self.halted:
@@ -292,7 +300,7 @@ class RunContext:
         return self._run_code(call, key, self._call_id(key))
 
     async def _ask_model(self, call: AskModel, key: Key) -> Reply:
-        most = self.most_cost(call) if self.spending.reserves else Cost()
+        most = self.max_cost(call) if self.spending.reserves else Cost()
         try:
             await self.spending.admit(most)
         except BudgetError as error:
@@ -303,14 +311,14 @@ class RunContext:
             if self.halted:  # The run was stopped while this request waited.
                 raise self.halted
             self._report_start(call, reused=False)
-            reply = await self.execute(call, key)
+            reply = await self.dispatch(call, key)
         finally:
             self.spending.settle(most, call, reply)
         self.count(call.path, reply.usage, reused=False)
         return reply
 
-    def most_cost(self, call: AskModel) -> Cost:
-        return Cost(*self.client.most_cost(call.llm, call, self.spending.counts_dollars))
+    def max_cost(self, call: AskModel) -> Cost:
+        return Cost(*self.client.max_cost(call.llm, call, self.spending.counts_dollars))
 
     async def _ask_person(self, call: AskPerson, key: Key) -> str:
         return as_text(await self._consult(call.question(key.question_id), call.path))
@@ -320,7 +328,7 @@ class RunContext:
         current = _sync.CurrentCall(call_id, self.spending)
         outside = _sync.current_call.set(current)
         try:
-            outcome = await self.execute(call, key)
+            outcome = await self.dispatch(call, key)
         finally:
             with suppress(ValueError):  # The event loop is gone, and this coroutine is being collected.
                 _sync.current_call.reset(outside)
@@ -406,7 +414,7 @@ class RunContext:
     def now(self) -> float:
         return time.time()
 
-    def execute(self, call: Call[T], key: Key) -> Awaitable[T]:
+    def dispatch(self, call: Call[T], key: Key) -> Awaitable[T]:
         """Make a call. On Temporal it raises `WorkerLost` if the machine that was making an approved one has died."""
 
         def left_running(thread: Future[Any]) -> None:
@@ -473,7 +481,7 @@ class RunContext:
         for depth in range(len(path) + 1):
             if totals := self.totals.get(path[:depth]):
                 totals.reused = reused and totals.reused is not False
-                if usage is not NOTHING:
+                if usage is not ZERO_USAGE:
                     totals.usage += usage
 
 

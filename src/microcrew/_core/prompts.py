@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from microcrew._attachments import Attachment
 from microcrew._core.graph import LATER
 from microcrew._messages import Message
-from microcrew._values import clip, show
+from microcrew._values import clip, is_missing, show
 from microcrew.errors import GraphError
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ def paragraphs(*texts: str) -> str:
 
 # `{name}` and `{name.field}` in a node's texts.
 
-_NAME = r"[^\W\d]\w*(?:\.\w+(?:[ -]\w+)*)*"  # a field may be a table's column, such as `item.First name`
+_NAME = r"[^\W\d]\w*(?:\.[^{}]+)?"  # A field may be any column of a table, such as `item.Amount (EUR)`.
 _PLACEHOLDER = re.compile(rf"\{{\{{({_NAME})\}}\}}|\{{({_NAME})\}}")
 
 
@@ -139,7 +139,8 @@ def fill_placeholders(text: str, inputs: Mapping[str, Any], attachments: list[At
         if escaped and ("." not in escaped or input_of(escaped) in inputs):
             return f"{{{escaped}}}"
         if placeholder and input_of(placeholder) in inputs:
-            return show(value_at(placeholder, inputs), attachments)
+            filled = value_at(placeholder, inputs)
+            return "" if is_missing(filled) else show(filled, attachments)
         return found[0]
 
     return _PLACEHOLDER.sub(value, text) if inputs and "{" in text else text
@@ -148,10 +149,13 @@ def fill_placeholders(text: str, inputs: Mapping[str, Any], attachments: list[At
 def value_at(placeholder: str, inputs: Mapping[str, Any]) -> Any:
     reached, *steps = placeholder.split(".")
     value = inputs[reached]
-    for step in steps:
+    while steps:
         has_keys = hasattr(type(value), "keys") and hasattr(type(value), "__getitem__")
         names = value.keys() if has_keys else _fields(value)
-        public = {str(name): name for name in names if not str(name).startswith("_")}
+        public = {str(name): name for name in names if has_keys or not name.startswith("_")}
+        joined = (".".join(steps[:length]) for length in range(len(steps), 0, -1))  # A column's name may hold a dot.
+        step = next((name for name in joined if name in public), steps[0])
+        del steps[: step.count(".") + 1]
         if step not in public:
             there = clip(", ".join(public), 300) or f"none, since it is a {type(value).__name__}"
             raise GraphError(f"{{{reached}}} has no key or field {step!r}. It has: {there}.")

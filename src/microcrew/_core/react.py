@@ -93,6 +93,8 @@ async def react(
         unusable += 1
         if said.tool_calls and not may_call:
             cause = f"was still calling tools after {rounds.count} rounds. Raise max_rounds, make the task clearer"
+            if rounds.repeats >= MAX_REPEATS:
+                cause = "kept repeating the same tool call. Make the task clearer"
             raise _give_up(scope, reply, cause, messages)
         if unusable > MAX_UNUSABLE:
             cause = f"gave {unusable} unusable replies in a row. It was last told: {problem}"
@@ -161,13 +163,13 @@ def _give_up(scope: Scope, reply: Reply, cause: str, messages: list[Message]) ->
     return NodeError("\n".join(lines))
 
 
-# Using a tool: as one call at the seam, or as work on the engine's side that makes calls of its own.
+# Using a tool: as one journalled call, or as work that makes several of its own.
 
 MAX_DEPTH = 5  # of agents calling agents
 
 
-class EngineTool(Tool):
-    """A tool that runs on the engine's side of the seam, so that the calls it makes are journalled one by one."""
+class CompositeTool(Tool):
+    """A tool that runs as a node does, so that the calls it makes are journalled one by one."""
 
     async def run_within(self, scope: Scope, number: int, arguments: dict[str, Any]) -> Any:
         """Do the work as the caller's `number`th tool call. A `ToolError` goes to the model."""
@@ -185,16 +187,16 @@ async def use_tool(scope: Scope, tools: dict[str, Tool], call: ToolCall, number:
             raise ToolError(f"There is no tool named {call.name!r}. The tools are: {', '.join(tools)}.")
         if call.problem:
             raise ToolError(f"{call.problem} Call {call.name} again with valid JSON.")
-        if not isinstance(tool, EngineTool | NodeTool):
-            return await _at_the_seam(scope, tool, arguments, call.id)  # which reports its own end
-        result = await _within_engine(scope, tool, tool.check(arguments), number)
+        if not isinstance(tool, CompositeTool | NodeTool):
+            return await _run_as_one_call(scope, tool, arguments, call.id)  # which reports its own end
+        result = await _run_as_many_calls(scope, tool, tool.check(arguments), number)
     except ToolError as error:
         result = ToolResult(f"Error: {error}", failed=True)
     scope.emit(ToolFinished, call.id, call.name, result.text, result.failed, False, result.attachments)
     return result
 
 
-async def _at_the_seam(scope: Scope, tool: Tool, arguments: dict[str, Any], call_id: str) -> ToolResult:
+async def _run_as_one_call(scope: Scope, tool: Tool, arguments: dict[str, Any], call_id: str) -> ToolResult:
     group, deps = scope.group, scope.plan.deps
     wanted = [name for name in tool.run_inputs if name in group.inputs and name not in deps]
     inputs = {name: group.inputs[name] for name in wanted}
@@ -213,8 +215,8 @@ async def _needs_approval(scope: Scope, call: RunTool) -> bool:
     return bool(call.tool.approve)
 
 
-async def _within_engine(
-    scope: Scope, tool: EngineTool | NodeTool, arguments: dict[str, Any], number: int
+async def _run_as_many_calls(
+    scope: Scope, tool: CompositeTool | NodeTool, arguments: dict[str, Any], number: int
 ) -> ToolResult:
     changes = None
     approved = await _needs_approval(scope, RunTool(scope.path, tool.name, arguments, tool=tool))

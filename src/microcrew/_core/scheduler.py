@@ -105,7 +105,7 @@ class Scope:
         self.context.emit(kind, self.path, *fields)
 
 
-# The scheduler: each member of a group starts the moment that its own dependencies have ended.
+# Running the members of a group.
 
 
 class Outputs(NamedTuple):
@@ -364,6 +364,7 @@ class MapItems:
     keys: Sequence[str]
     first: int = 0
     may_fail: int | None = None  # with None, every item is tried
+    contents: Sequence[str] = ()  # Those of rows that have a key. Any other item's key says its content.
 
     def is_hopeless(self, stops: Sequence[Stopped]) -> bool:
         failed = [stop for stop in stops if stop.failures]
@@ -423,7 +424,8 @@ async def run_item(scope: Scope, part: MapItems, index: int) -> Any:
     earlier = outer.earlier
     if earlier and scope.context.key_format > 1:  # a run that began in format 1 goes on with the prompts it paid for
         earlier = _own_history(earlier, address(scope.path), key)
-    row = Row(item, key.partition("-")[0])
+    content = part.contents[index][:20] if part.contents else key.partition("-")[0]
+    row = replace(outer.row, item=item, content=content) if outer.row else Row(item, content)
     group = replace(outer, inputs={**outer.inputs, "item": item}, earlier=earlier, mapped=True, row=row)
     inner = scope.numbered(part.first + index, group, key)
     try:

@@ -20,7 +20,7 @@ from microcrew._models.formats import Decoded, to_json
 from microcrew._models.llm import LLM, Endpoint, InProcessLLM, LLMLike, ServiceState, choose, listed, named_model
 from microcrew._models.pacing import Ticket
 from microcrew._models.replies import Deltas, normalised
-from microcrew._models.retry import CUT_OFF, ROOMY, GaveUp, Retry
+from microcrew._models.retry import CUT_OFF, LARGE_MAX_TOKENS, GaveUp, Retry
 from microcrew.errors import ConfigError, ModelError, ModelTimeout, ModelUnavailable, describe
 from microcrew.events import Emit, FellBack, Notice, TextDelta, Waiting
 
@@ -38,7 +38,7 @@ class ModelClient:
     def __init__(self, deltas: bool = False) -> None:
         self.deltas = deltas
         self._endpoints: dict[object, list[Endpoint]] = {}
-        self._resting: dict[ServiceState, GaveUp] = {}  # The models that are passed over for now.
+        self._cooldowns: dict[ServiceState, GaveUp] = {}  # The models that are passed over for now.
         self._switches: set[tuple[NodePath, Endpoint, str]] = set()
         self._announced = False
 
@@ -58,11 +58,11 @@ class ModelClient:
             for endpoint in usable if priced else ():
                 endpoint.prices.check()
 
-    def most_cost(self, llm: LLMLike, request: ModelRequest, priced: bool) -> tuple[int, float]:
+    def max_cost(self, llm: LLMLike, request: ModelRequest, priced: bool) -> tuple[int, float]:
         """The most tokens and dollars that a request is likely to cost, on any model in the list."""
         read = math.ceil(size(request.messages, request.tools) / 2000) * 1000  # A token is rarely under two bytes.
         endpoints = [endpoint for endpoint in self.endpoints(llm) if not endpoint.problem]
-        written = max(endpoint.llm.max_tokens or ROOMY for endpoint in endpoints)
+        written = max(endpoint.llm.max_tokens or LARGE_MAX_TOKENS for endpoint in endpoints)
         usages = [Usage(read, written, 1), Usage(read + written, 0, 1)] if priced else []
         costs = [endpoint.prices.charged(usage).cost or 0.0 for endpoint in endpoints for usage in usages]
         return read + written, max(costs, default=0.0)
@@ -90,9 +90,9 @@ class ModelClient:
         """One model's reply. This is the only loop that sends a request again, and `Retry` says when and how."""
         if endpoint.problem:
             raise ConfigError(endpoint.problem)
-        resting = self._resting.get(endpoint.state)
-        if resting and time.monotonic() < resting.until and (has_fallback or resting.kind == "spent"):
-            raise resting.error()
+        cooldown = self._cooldowns.get(endpoint.state)
+        if cooldown and time.monotonic() < cooldown.until and (has_fallback or cooldown.kind == "quota_exhausted"):
+            raise cooldown.error()
         retry = Retry(endpoint, emit, has_fallback)
         while True:
             readable = request
@@ -103,10 +103,10 @@ class ModelClient:
             try:
                 outcome = await sending.reply()
             except Failure as failure:
-                outcome = failure  # What is raised outside this block has no chain, in which a key could hide.
+                outcome = failure  # It is raised outside this block, so that no chain of errors leaks the API key.
             decision = await retry.after(readable, outcome)
             if isinstance(decision, GaveUp):
-                self._resting[endpoint.state] = decision
+                self._cooldowns[endpoint.state] = decision
                 raise decision.error()
             if decision:
                 return sending.finished(decision)
@@ -156,8 +156,8 @@ class _Request:
     async def _send(self, request: ModelRequest, extra: dict[str, Any], /, after: str = "") -> Reply:
         """Post a request once, when the rate limit allows. Of a streamed reply, only what follows `after` is shown."""
         endpoint = self.endpoint
-        if request.has_attachments and not await sees(endpoint):
-            raise Failure("blind", "was given a picture, or a PDF with a scanned page")
+        if request.has_attachments and not await supports_vision(endpoint):
+            raise Failure("no_vision", "was given a picture, or a PDF with a scanned page")
         if self.streamed:
             show = functools.partial(self.emit, TextDelta)
             self.deltas = Deltas(show, bool(self.request.tools), after, endpoint.provider.think_tag)
@@ -262,7 +262,7 @@ def _parsed(text: str) -> Any:
 # Whether a model can see, where that can be known before a picture is sent.
 
 
-async def sees(endpoint: Endpoint) -> bool:
+async def supports_vision(endpoint: Endpoint) -> bool:
     """True unless the provider's row, or the service itself, says otherwise."""
     if endpoint.sees is None:
         endpoint.sees = (

@@ -18,14 +18,14 @@ MAX_WAIT = 300.0  # seconds; a model that asks for a longer wait counts as used 
 Kind = Literal[
     "transient",  # the same request may work in a moment
     "limited",  # it will work after a wait
-    "spent",  # a daily limit, or no credit
+    "quota_exhausted",  # a daily limit, or no credit
     "overflow",  # it will work only if it is smaller
     "output_limit",  # it will work only with a lower cap on the reply
     "rejected",  # the service could not read what the model wrote
     "cut_off",  # likewise, since the cap cut it off
     "no_tools",  # the model has no native tool calls
     "attachment",  # a picture or a PDF was refused
-    "blind",  # likewise, since the model takes none
+    "no_vision",  # likewise, since the model takes none
     "policy",  # its content was refused
     "missing",  # no such model
     "denied",  # a bad key
@@ -39,7 +39,7 @@ _SIGNS: dict[Kind, str] = {
     "overflow": r"^413|request.too.large|context.length.exceeded|reduce the length of the messages|while limit is"
     r"|maximum (number of tokens allowed|context length)|prompt is too long"
     r"|(exceeds?|longer than) (the )?(available )?context",
-    "spent": r"^402|insufficient.(quota|credit|balance)|credit.balance|spend.limit"
+    "quota_exhausted": r"^402|insufficient.(quota|credit|balance)|credit.balance|spend.limit"
     r"|^(429|.*(rate.?limit|quota)).*(per.?day|daily|\b[tr]pd\b)",
     "limited": r"^429|\brate.?limit|too.many.requests|resource_exhausted",
     "policy": r"^(?!5).*(_policy|policy.violation|(content|usage|safety|management).(polic|filter)|moderation|flagged)",
@@ -98,7 +98,9 @@ def classify(
     delay = _delay(headers, said)
     theirs = f"{status} {labels[:2000]} {_without_our_names(words[:2000], request)}".lower()
     kind = _kind(theirs, delay, written, request.has_attachments)
-    if kind == "spent" and "perday" in said:  # Gemini's delay is that of a minute's limit, whichever was reached
+    if (
+        kind == "quota_exhausted" and "perday" in said
+    ):  # Gemini's delay is that of a minute's limit, whichever was reached
         delay, words = None, f"The daily limit resets at midnight, Pacific time. {words}"
     if 300 <= status < 400:
         kind, said = "fatal", ""
@@ -123,12 +125,16 @@ def _without_our_names(words: str, request: ModelRequest) -> str:
 def _kind(said: str, delay: float | None, written: str, has_attachments: bool) -> Kind:
     kind: Kind = next((kind for kind, sign in _SIGNS.items() if re.search(sign, said)), "fatal")
     limit, requested = _limit_and_request(said) or (0, 0)
-    if kind == "spent" and re.search(r"per.?minute|\b[tr]pm\b", said) and not re.search(r"per.?day|\b[tr]pd\b", said):
+    if (
+        kind == "quota_exhausted"
+        and re.search(r"per.?minute|\b[tr]pm\b", said)
+        and not re.search(r"per.?day|\b[tr]pd\b", said)
+    ):
         kind = "limited"  # it names the minute's limit, and only advertises a daily one
     if kind == "limited" and requested > limit:  # no wait would make room for it
         kind = "overflow"
     if kind == "limited" and (delay or 0) > MAX_WAIT:
-        return "spent"
+        return "quota_exhausted"
     if kind == "overflow" and re.search(r"output tokens per|\botpm\b", said):
         return "output_limit"
     if kind == "rejected" and written.lower().startswith("max completion tokens reached"):
@@ -136,7 +142,7 @@ def _kind(said: str, delay: float | None, written: str, has_attachments: bool) -
     if kind == "rejected" and "json_validate_failed" in said and not written:  # all its tokens went on reasoning
         return "cut_off"
     if kind in ("fatal", "missing", "transient") and has_attachments and re.search(_ABOUT_AN_ATTACHMENT, said):
-        return "blind" if re.search(_SIGNS_OF_BLINDNESS, said) else "attachment"
+        return "no_vision" if re.search(_SIGNS_OF_BLINDNESS, said) else "attachment"
     return kind
 
 

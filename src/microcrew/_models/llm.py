@@ -431,7 +431,7 @@ def _state_of(*identity: object) -> ServiceState:
     return ServiceState()
 
 
-# Putting a price on each reply. The arithmetic, and the look-up in genai-prices, are in `records.prices`.
+# Putting a price on each reply.
 
 
 class Prices:

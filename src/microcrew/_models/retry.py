@@ -26,9 +26,21 @@ BACKOFF = 0.25  # Seconds before the first retry. It doubles each time, so six r
 RETRIES = {"transient": 6, "limited": 10}
 RETRIES_BEFORE_FALLBACK = 3
 # Seconds for which a run passes over a model that failed in this way, if another is listed after it.
-REST = {"transient": 30, "timeout": 30, "limited": 30, "spent": math.inf, "missing": math.inf, "denied": math.inf}
+COOLDOWNS = {
+    "transient": 30,
+    "timeout": 30,
+    "limited": 30,
+    "quota_exhausted": math.inf,
+    "missing": math.inf,
+    "denied": math.inf,
+}
 CUT_OFF = "Your reply was cut off at the length limit. Keep it shorter."
-_ERRORS = {"timeout": ModelTimeout, "spent": ModelUnavailable, "missing": ModelUnavailable, "denied": ModelUnavailable}
+_ERRORS = {
+    "timeout": ModelTimeout,
+    "quota_exhausted": ModelUnavailable,
+    "missing": ModelUnavailable,
+    "denied": ModelUnavailable,
+}
 _jitter = random.Random()  # It is not the shared generator, which the user may have seeded.
 
 
@@ -142,6 +154,8 @@ class Retry:
         self._failed[failure.kind] += 1
         count = self._failed[failure.kind]
         self.is_retry = True
+        if self._cut_off:
+            self._discarded += self._cut_off.usage
         self._start_over()
         if another_way := _another_way(endpoint, request, failure, count, self.has_fallback):
             self.emit(Retrying, endpoint.name, f"{reason}. {another_way}")
@@ -149,7 +163,11 @@ class Retry:
             tries = f" ({count} tries)" if failure.kind in RETRIES else ""
             next_step = advice(failure, endpoint, endpoint.cuts.apply(request), self.has_fallback)
             message = f"{endpoint.name} {reason}{tries}. {next_step}".rstrip() + endpoint.hint
-            rest = max(failure.delay, 60) if failure.kind == "spent" and failure.delay else REST.get(failure.kind, 0)
+            rest = (
+                max(failure.delay, 60)
+                if failure.kind == "quota_exhausted" and failure.delay
+                else COOLDOWNS.get(failure.kind, 0)
+            )
             return GaveUp(failure.kind, message, time.monotonic() + rest)
         elif failure.kind == "limited":
             self.emit(Retrying, endpoint.name, reason, failure.delay)  # The rate limiter does the waiting, for all.
@@ -162,7 +180,7 @@ class Retry:
     def _workaround_for(self, failure: Failure) -> Workaround | None:
         """The first that the refusal's words suggest, and that would change the request."""
         assert self._sent
-        if failure.kind not in ("fatal", "transient", "missing", "attachment", "blind", "rejected"):
+        if failure.kind not in ("fatal", "transient", "missing", "attachment", "no_vision", "rejected"):
             return None
         for workaround in providers.suggested_by(failure.said):
             concerns_it = failure.kind != "rejected" or workaround is providers.CALLS_AS_TEXT
@@ -201,9 +219,9 @@ def _another_way(endpoint: Endpoint, request: ModelRequest, failure: Failure, co
     if failure.kind == "no_tools" and endpoint.llm.tool_protocol == "auto" and count == 1:
         endpoint.state.has_tools = False
         return "Going on with the tools described in the prompt."
-    if failure.kind in ("attachment", "blind", "overflow") and endpoint.documents.refuse(request):
+    if failure.kind in ("attachment", "no_vision", "overflow") and endpoint.documents.refuse(request):
         return "Going on with the text of each PDF."
-    if failure.kind == "blind" and not has_fallback and endpoint.documents.leave_out_of_results(request):
+    if failure.kind == "no_vision" and not has_fallback and endpoint.documents.leave_out_of_results(request):
         return "Going on without the pictures that tools returned, since it can't see."
     if failure.kind == "overflow" and (
         cut := endpoint.cuts.cut(request, failure.sizes, endpoint.llm.max_tokens, count)
@@ -231,7 +249,7 @@ def _salvaged(failure: Failure, request: ModelRequest) -> Reply:
 # Services count a cap in full against the minute's limit before they generate. So a large one is sent only after a
 # reply was cut off, and is kept for later requests only where the limit is far above it.
 
-ROOMY = 16_384  # tokens
+LARGE_MAX_TOKENS = 16_384  # tokens
 SLACK = 100  # tokens left under a limit
 _NAMES = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
@@ -249,7 +267,7 @@ class OutputLimit:
         if not self._set_by_user:
             self.tokens = self._state.roomy_cap or self._usual
         if self._state.output_limit:
-            self.tokens = min(self.tokens or ROOMY, self._state.output_limit)
+            self.tokens = min(self.tokens or LARGE_MAX_TOKENS, self._state.output_limit)
 
     def rise(self, read: int | None, written: int | None) -> bool:
         """After a reply that was cut off at `written` tokens. False if no higher cap can be had."""
@@ -258,7 +276,7 @@ class OutputLimit:
         self._may_rise = False
         self._too_few = self.tokens or written or 0
         room = self._state.limiter.token_limit - (read or 0) - SLACK
-        higher = int(min(ROOMY, room, self._state.output_limit or ROOMY))
+        higher = int(min(LARGE_MAX_TOKENS, room, self._state.output_limit or LARGE_MAX_TOKENS))
         if higher < self._too_few * 1.1 + SLACK:
             return False
         self.tokens = higher
@@ -280,7 +298,9 @@ class OutputLimit:
     def _lower(self, failure: Failure) -> int | None:
         if failure.kind == "output_limit":
             allowed = int(failure.sizes[0] * 0.9) if failure.sizes else 1000
-            self._state.output_limit = allowed if allowed < (self.tokens or ROOMY) else (self.tokens or ROOMY) // 2
+            self._state.output_limit = (
+                allowed if allowed < (self.tokens or LARGE_MAX_TOKENS) else (self.tokens or LARGE_MAX_TOKENS) // 2
+            )
             return self._state.output_limit
         if self._set_by_user or not self.tokens:
             return None
@@ -309,10 +329,10 @@ def advice(failure: Failure, endpoint: Endpoint, request: ModelRequest, has_fall
     provider = endpoint.provider
     later = "" if has_fallback else "Resume the run later, or list a fallback: llm=[first, second]."
     match failure.kind:
-        case "spent" if failure.delay:
+        case "quota_exhausted" if failure.delay:
             moment = time.strftime("%H:%M %Z", time.localtime(time.time() + min(failure.delay, 1e8)))
             return f"The limit resets in {math.ceil(failure.delay / 60):,} min, at {moment}. {later}"
-        case "spent":
+        case "quota_exhausted":
             return f"The account's quota or credit is used up. {later}"
         case "overflow":
             return f"{largest_part(request, endpoint.llm.max_tokens)} Shrink that, or use a model with a higher limit."
@@ -329,7 +349,7 @@ def advice(failure: Failure, endpoint: Endpoint, request: ModelRequest, has_fall
             return f"Check {endpoint.credentials.variable or 'LLM(..., api_key=...)'}, and what it may use."
         case "no_tools":
             return 'Leave tool_protocol at "auto", or set it to "text", to describe the tools in the prompt.'
-        case "blind":
+        case "no_vision":
             return "This model can't see pictures. Give the agent that gets them a vision model, with llm=."
         case "attachment":
             return "Check that the attached file opens, and is within this service's limits on size and number."

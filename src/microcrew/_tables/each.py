@@ -11,14 +11,14 @@ from typing import Any
 from microcrew import events
 from microcrew._core.context import RunStart
 from microcrew._core.graph import Group, Node, Plan, check_inputs, open_groups
-from microcrew._core.journal import Journal
+from microcrew._core.journal import Journal, Key
 from microcrew._core.scheduler import GroupState, Scope, Upstream, run_members
 from microcrew._core.trace import Trace
-from microcrew._messages import NOTHING, NodePath, label
+from microcrew._messages import ZERO_USAGE, NodePath, ToolResult, label
 from microcrew._run import Run
 from microcrew.agent import Agent
 from microcrew.crew import Crew
-from microcrew.errors import ConfigError, GraphError, describe
+from microcrew.errors import ConfigError, GraphError, NodeError, describe
 from microcrew.nodes import Map
 from microcrew.result import Result
 
@@ -31,8 +31,8 @@ class CrewOnRow(Group):
 
     kind = "crew"
 
-    def __init__(self, crew: Plan, rows: Sequence[Row], shared: Row) -> None:
-        self.crew, self.rows, self.shared = crew, rows, shared
+    def __init__(self, crew: Plan, rows: Sequence[Row], shared: Row, salts: Sequence[str]) -> None:
+        self.crew, self.rows, self.shared, self.salts = crew, rows, shared, salts
         self.nodes = [plan.node for plan in crew.with_tools()]
         self.names_item = any(name.startswith("item.") for node in self.nodes for name in node.placeholders())
         super().__init__(CREW)
@@ -40,8 +40,21 @@ class CrewOnRow(Group):
     async def execute(self, scope: Scope, upstream: Upstream) -> Any:
         inputs = self._inputs(scope.group.inputs["item"])
         check_inputs(self.crew, inputs)
-        scope.group = GroupState(inputs, row=scope.group.row)
-        return (await run_members(scope, ())).final
+        assert scope.group.row
+        salt = self.salts[int(scope.path[-2])] if self.salts else ""
+        tool_calls: list[tuple[str, Key, ToolResult]] = []
+        scope.group = GroupState(inputs, row=replace(scope.group.row, salt=salt, tool_calls=tool_calls))
+        output = (await run_members(scope, ())).final
+
+        # An answer that was written without a tool's result is no answer. The call is made again at the next run.
+        latest = {name: result for name, _, result in tool_calls}
+        broken = [(name, key) for name, key, result in tool_calls if result.raised and latest[name].failed]
+        for _, key in broken:
+            scope.context.journal.forget(key)
+        if broken:
+            name = broken[0][0]
+            raise NodeError(f"its tool {name} failed. {latest[name].text.removeprefix('Error: ')}")
+        return output
 
     def validate_inputs(self, inputs: Mapping[str, Any], incoming: int, deps: Mapping[str, Any]) -> None:
         if not self.crew.members:
@@ -78,17 +91,20 @@ def prepare_rows(
     tolerate: float,
     shared: Row | None = None,
     then: Sequence[Node] = (),
+    salts: Sequence[str] = (),
+    **options: Any,
 ) -> Run:
     """A run that has not started, with the crew's own settings. It leaves the crew as it is.
 
     `name` is the map's. `shared` are inputs that every row gets, and the nodes of `then` get each row's output.
+    A row whose salt is new has its tools run again. `options` are `deps`, `llm` and `budget`, as for `Crew.run`.
     """
     if not isinstance(crew, Crew | Agent):
         raise ConfigError(f"Give a Crew or an Agent, not a {type(crew).__name__}. Any other node can go in a Crew.")
-    run = crew.prepare_run() if isinstance(crew, Crew) else crew._alone(None, None, False)
+    run = crew.prepare_run(**options) if isinstance(crew, Crew) else crew._alone(None, None, False, **options)
     outside = open_groups.set(())  # these nodes join no crew whose `with` block is open
     with Map(name, name, tolerate=tolerate) as each:
-        on_row = CrewOnRow(run.plan, rows, shared or {})
+        on_row = CrewOnRow(run.plan, rows, shared or {}, salts)
     open_groups.reset(outside)
 
     # The plans are joined, and not the nodes, since wiring a node would change it.
@@ -134,7 +150,7 @@ class RowRun:
         questions = tuple(question for question in asked if question not in answered)
         replayed = [event.reply.usage for event in own if isinstance(event, events.ModelFinished) and event.reused]
         ending = (end.status, end.output, end.error, end.seconds, end.usage, questions)
-        last = events.RunFinished(run_id, None, end.time, (), *ending, saved=sum(replayed, NOTHING))
+        last = events.RunFinished(run_id, None, end.time, (), *ending, saved=sum(replayed, ZERO_USAGE))
         return Trace([start, *own, last])
 
     def result(self) -> Result:

@@ -37,12 +37,12 @@ class Settings(Protocol):
 
 
 class _Planner(Agent):
-    shows_form = False  # from the schema, a small model copies the list of all tools. The examples show the form
-    lesson = prompts.MORE_PLANS
+    describes_output = False  # from the schema, a small model copies the list of all tools. The examples show the form
+    few_shot_turns = prompts.MORE_PLANS
 
 
 class _Judge(Agent):
-    lesson = prompts.VERDICTS
+    few_shot_turns = prompts.VERDICTS
 
 
 class PlanningLoop(Node):

@@ -12,7 +12,7 @@ from typing import Any
 
 from microcrew import _sync
 from microcrew._core.calls import AskPerson, Function, RunFunction
-from microcrew._core.react import EngineTool, use_tool
+from microcrew._core.react import CompositeTool, use_tool
 from microcrew._core.scheduler import Scope
 from microcrew._files import write_whole
 from microcrew._messages import ToolCall, ToolResult, approves
@@ -102,12 +102,12 @@ class Refused(ToolError):
     """A source or an install was not allowed, or the install failed. Rewriting the code is not the cure."""
 
 
-class MetaTool(EngineTool):
-    """One of this package's engine tools. Written code can't call these, so it can't recurse or make tools."""
+class MetaTool(CompositeTool):
+    """One of this package's composite tools. Written code can't call these, so it can't recurse or make tools."""
 
 
 class Calls:
-    """The calls that an engine tool makes on the way, each through the seam and with an id of its own."""
+    """The calls that a composite tool makes on the way, each journalled, and with an id of its own."""
 
     def __init__(self, scope: Scope, number: int) -> None:
         self.scope, self.number, self.made = scope, number, 0

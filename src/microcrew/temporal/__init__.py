@@ -1,4 +1,4 @@
-"""The same crew on many machines: a run is a Temporal workflow, and each call at the seam is an activity."""
+"""The same crew on many machines: a run is a Temporal workflow, and each journalled call is an activity."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from microcrew._core.calls import MISSING, AskModel, Call, RunTool
 from microcrew._core.context import KEY_FORMAT, NodeTotals, RunContext, RunOptions
 from microcrew._core.journal import Journal, Key
 from microcrew._core.scheduler import MapItems, Scope, Slot, Stopped, gather_all, run_item, run_items
-from microcrew._messages import NOTHING, Question, Usage, address
+from microcrew._messages import ZERO_USAGE, Question, Usage, address
 from microcrew._models.client import ModelClient
 from microcrew._schemas import OutputType
 from microcrew._stores.migrations import OlderRun
@@ -179,10 +179,10 @@ class WorkflowContext(RunContext):
     def pin_constants(self) -> None:
         pass
 
-    def most_cost(self, call: AskModel) -> Cost:
-        return super().most_cost(call) if self.began.format >= 3 else Cost()
+    def max_cost(self, call: AskModel) -> Cost:
+        return super().max_cost(call) if self.began.format >= 3 else Cost()
 
-    async def execute(self, call: Call[T], key: Key) -> T:
+    async def dispatch(self, call: Call[T], key: Key) -> T:
         current = None if isinstance(call, AskModel) else _sync.current_call.get()
         sent = (call.bound_to(None), current and current.id, self.spending.left())
         request = self.mailbox.shelve(self.values.dumps(sent))
@@ -255,7 +255,9 @@ class WorkflowContext(RunContext):
                 return [Stopped()] * len(items)
             may_fail = None if whole.may_fail is None else whole.may_fail - len(failed)
             try:
-                ends = await self._in_child(scope, MapItems(items, whole.keys[part], part.start, may_fail), share)
+                ends = await self._in_child(
+                    scope, MapItems(items, whole.keys[part], part.start, may_fail, whole.contents[part]), share
+                )
             except NodeError as error:
                 ends = [Stopped([((*scope.path, part.start), error)])] * len(items)
             failed += [end for end in ends if isinstance(end, Stopped) and end.failures]
@@ -289,7 +291,7 @@ class WorkflowContext(RunContext):
         tokens: int,
         questions: Any,
         dollars: float = 0.0,
-        saved: Usage = NOTHING,
+        saved: Usage = ZERO_USAGE,
     ) -> None:
         if totals.reused is not None:
             self.count(job.path, totals.usage, totals.reused)

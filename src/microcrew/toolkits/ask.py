@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from microcrew._core.calls import AskPerson
-from microcrew._core.react import EngineTool
+from microcrew._core.react import CompositeTool
 from microcrew._core.scheduler import Scope
 
 _PARAMETERS = {"type": "object", "properties": {"question": {"type": "string"}}, "required": ["question"]}
 
 
-class _AskUser(EngineTool):
+class _AskUser(CompositeTool):
     async def run_within(self, scope: Scope, number: int, arguments: dict[str, Any]) -> Any:
         async with scope.slot.lent():
             return await scope.perform(AskPerson(scope.path, arguments["question"], row=scope.group.row))
