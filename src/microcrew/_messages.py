@@ -252,6 +252,11 @@ def address(path: NodePath) -> tuple[str, ...]:
     return tuple(part for part in path if isinstance(part, str))
 
 
+def name_in_session(path: NodePath) -> str:
+    """What an agent is known by in a session, whichever round or item it is in."""
+    return "/".join(address(path))
+
+
 def label(path: NodePath) -> str:
     """A path for people to read, such as `review[2] / Critic`."""
     return "".join(f" / {part}" if isinstance(part, str) else f"[{part}]" for part in path).removeprefix(" / ")
@@ -323,6 +328,7 @@ class ModelRequest:
     answer_schema: dict[str, Any] | None = (
         None  # on every turn, even one with tools. It is never sent, and is no part of the call's key
     )
+    can_shrink: bool = False  # If so, a request that is too large gets a reply with `room`, and no error.
 
     @property
     def has_attachments(self) -> bool:
@@ -345,6 +351,7 @@ class Reply:
     model: str = ""
     by_text: bool = False  # tools went by the text protocol
     finish_reason: str = ""  # stop, length, content_filter, tool_call or error; "" in a reply stored without one
+    room: int = 0  # If the request was too large, about how many bytes the model takes.
 
 
 # The shape of a crew as plain data, from which it can be drawn without its code.

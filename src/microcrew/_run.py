@@ -5,29 +5,31 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
+import itertools
 import logging
 import os
 import pkgutil
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, closing, contextmanager
+from contextlib import AsyncExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from microcrew import _sync
 from microcrew._core import prompts
-from microcrew._core.context import KEY_FORMAT, Ask, Ending, RunContext, RunOptions, RunStart, as_messages, shortened
+from microcrew._core.context import KEY_FORMAT, Ask, Ending, RunContext, RunOptions, RunStart
 from microcrew._core.graph import Node, Plan, check_inputs, open_groups
 from microcrew._core.journal import Journal
 from microcrew._core.scheduler import GroupState, Section
 from microcrew._core.trace import Trace
-from microcrew._messages import Budget, Message, Question
+from microcrew._messages import Budget, Message, NodePath, Question, name_in_session
 from microcrew._models.client import ModelClient
-from microcrew._values import as_text, secrets_in
+from microcrew._values import secrets_in, with_attachments
 from microcrew.errors import ConfigError, GraphError, RunError, StoreError
-from microcrew.events import Event, RunFinished
+from microcrew.events import Event, RunFinished, RunStarted
 from microcrew.result import Result
 
 if TYPE_CHECKING:
+    from microcrew._core.history import Turn
     from microcrew._stores import Store
     from microcrew._stores.migrations import OlderRun
     from microcrew._stores.writer import StoreWriter
@@ -35,8 +37,11 @@ if TYPE_CHECKING:
     from microcrew.temporal.engine import TemporalEngine
 
 Inputs = Mapping[str, Any] | str | None
+History = Sequence[Mapping[str, Any]] | None
 Listener = Callable[[Event], Any]
 HandOvers = dict[Node, tuple[Section, ...]]
+
+RECALLABLE_ON_TEMPORAL = 300_000  # Characters. A payload holds 2 MB.
 
 
 class Sessions:
@@ -100,7 +105,7 @@ class Run(RunOptions):
     store: Store | str | os.PathLike[str] | None = field(default=None, repr=False)  # An address has a password.
     sessions: Sessions = field(default_factory=Sessions)
     handed: tuple[Section, ...] = ()  # What its dependencies gave an agent that is run alone.
-    turns: tuple[Message, ...] | None = None  # A history that the caller keeps, in place of the session's.
+    history: History = None  # One that the caller keeps, in place of the session's.
     verbose: bool = False
     on_event: Listener | None = None
     on_question: Callable[[Question], Any] | None = None
@@ -195,7 +200,8 @@ class Run(RunOptions):
         start = await self._read_start(temporal, writer)
         plans = check_inputs(self.plan, start.inputs)
         self.start = start = self._with_reruns(self._with_deps(start, plans), plans)
-        self.group = GroupState(start.inputs, start.turns, self.handed)
+        self.group = GroupState(start.inputs, start.turns, self.handed, histories=start.histories)
+        self.read_session = functools.partial(self._read_session, writer) if start.last_turn else None
         self.trace = Trace()
         self.emit = _to_all([self.trace.add, writer.add_event if writer else None, listener])
         journal = self._open_journal(writer)
@@ -205,6 +211,7 @@ class Run(RunOptions):
         if temporal:
             temporal.check(self, is_resumed=self.resume is not None)
             engine = temporal
+            await self._send_session_along()
         else:
             engine = context = RunContext(self, journal, ModelClient(self.deltas), outer.spending if outer else None)
             llms = [plan.llm for plan in plans if plan.node.uses_model]
@@ -227,26 +234,69 @@ class Run(RunOptions):
     async def _save(self, ending: Ending, writer: StoreWriter | None) -> Ending:
         """Store how the run ended, and its session's turn."""
         end, session, turn = ending.event, self.start.session, None
-        if end.status == "done" and session is not None:
-            said, answer = shortened(as_text(self._said())), shortened(as_text(end.output))
-            turn = (self.crew_name, session, end.run_id, said, answer)
+        if session is not None:
+            turn = self._turn_of(end.run_id, self.start.inputs, itertools.chain(self.trace.events, [end]))
         try:
             if writer:
                 await writer.end(end, turn)
-            elif turn:
-                self.sessions.store.add_turn(*turn)
+            elif turn and session is not None:
+                self.sessions.store.add_turn(self.crew_name, session, turn)
         except StoreError as error:
             return Ending(replace(end, status="failed", error=end.error or str(error)), ending.cause or error)
         return ending
 
-    def _said(self) -> Any:
-        """The user's side of a turn. Later prompts hold it, so it has no input that only a tool or a step was given."""
-        inputs = self.start.inputs
-        if "message" in inputs:
-            return inputs["message"]
+    # The session.
+
+    def _turn_of(self, run_id: str, inputs: Mapping[str, Any], past: Iterable[Event]) -> Turn:
+        """Later prompts hold what the user said, so that has no input which only a tool or a step was given."""
+        from microcrew._core.history import turn_of
+
         names = [name for plan in self.plan.walk() for name in plan.node.placeholders()]
-        shown = {name: prompts.value_at(name, inputs) for name in names if prompts.input_of(name) in inputs}
-        return shown or self.plan.node.tool_description()
+        mentioned = {}
+        for name in names:
+            with suppress(GraphError, KeyError):  # It is a map's item, or an input that this run lacks.
+                mentioned[name] = prompts.value_at(name, inputs)
+        said = inputs.get("message", mentioned or self.plan.node.tool_description())
+        return turn_of(run_id, said, past, dict(_conversing(self.plan)))
+
+    async def _with_session(self, start: RunStart, session: str, writer: StoreWriter | None) -> RunStart:
+        from microcrew._core.history import histories
+
+        def read(store: Store) -> RunStart:
+            for run_id in store.interrupted(self.crew_name, session):  # Its process died before it could add its turn.
+                past = store.events(run_id)
+                if past and isinstance(past[0], RunStarted) and run_id != self.run_id:
+                    store.add_turn(
+                        self.crew_name, session, self._turn_of(run_id, with_attachments(past[0].inputs), past)
+                    )
+            newest_first = store.latest_turns(self.crew_name, session)
+            if (last := next(newest_first, None)) is None:
+                return replace(start, session=session, turns=(), histories={}, last_turn="")
+            turns, own = histories(itertools.chain([last], newest_first), dict(_conversing(self.plan)))
+            return replace(start, session=session, turns=turns, histories=own, last_turn=last.run_id)
+
+        return await writer.use(lambda: read(writer.store)) if writer else read(self.sessions.store)
+
+    async def _read_session(self, writer: StoreWriter | None, agent: str) -> list[Message]:
+        """Only the turns before this run count, so that a resume finds what the run found."""
+        from microcrew._core.history import all_messages
+
+        def read(store: Store) -> list[Message]:
+            turns = store.turns(self.crew_name, self.start.session or "")
+            ids = [turn.run_id for turn in turns]
+            count = ids.index(self.start.last_turn) + 1 if self.start.last_turn in ids else len(ids)
+            return list(all_messages(turns[:count], agent))
+
+        return await writer.use(lambda: read(writer.store)) if writer else read(self.sessions.store)
+
+    async def _send_session_along(self) -> None:
+        """Workers have no store, so they are sent the newest part of what each agent may recall."""
+        for name in self.start.histories if self.read_session else ():
+            assert self.read_session
+            messages = await self.read_session(name)
+            sizes = itertools.accumulate(len(message.content) for message in reversed(messages))
+            count = sum(total <= RECALLABLE_ON_TEMPORAL / len(self.start.histories) for total in sizes)
+            self.group.recallable[name] = [replace(one, attachments=()) for one in messages[len(messages) - count :]]
 
     # Before it starts.
 
@@ -329,12 +379,12 @@ class Run(RunOptions):
             start = replace(start, key_format=kept.key_format, salt=kept.salt, reruns=kept.reruns | start.reruns)
         start = replace(start, inputs=self._merged(start.inputs, given, from_store=not self.resume))
         if session is not None and session != start.session:
-            if writer:
-                turns = await writer.use(lambda: writer.store.turns(self.crew_name, session))
-            else:
-                turns = self.sessions.store.turns(self.crew_name, session)
-            start = replace(start, session=session, turns=as_messages(turns))
-        return start if self.turns is None else replace(start, turns=self.turns)
+            start = await self._with_session(start, session, writer)
+        if self.history is not None:
+            from microcrew._core.history import from_chat
+
+            start = replace(start, turns=from_chat(self.history), histories={}, last_turn="")
+        return start
 
     def _merged(self, earlier: dict[str, Any], given: Mapping[str, Any] | None, from_store: bool) -> dict[str, Any]:
         """New inputs take the place of the earlier ones, unless they only renew secrets, which no store keeps."""
@@ -406,6 +456,15 @@ class Run(RunOptions):
 
             shorten_traceback(error, self.result)
             raise
+
+
+def _conversing(plan: Plan, within: NodePath = (), is_mapped: bool = False) -> Iterator[tuple[str, bool]]:
+    """The nodes that are shown a session, and whether each keeps its tool calls. A map's items would mix theirs."""
+    for member in plan.members.values():
+        path = (*within, member.name)
+        if member.node.kind in ("agent", "remote"):
+            yield name_in_session(path), not is_mapped
+        yield from _conversing(member, path, is_mapped or member.node.kind == "map")
 
 
 def _to_all(given: list[Listener | None]) -> Listener:

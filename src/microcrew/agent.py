@@ -14,12 +14,12 @@ from microcrew._attachments import Attachment
 from microcrew._core import prompts
 from microcrew._core.calls import Function, RunFunction
 from microcrew._core.graph import NodeWithOutput, explains_mistakes, plan_alone
-from microcrew._core.react import Rejected, react
+from microcrew._core.react import Conversation, Rejected, react
 from microcrew._core.scheduler import Scope, Section, Upstream
 from microcrew._core.trace import OutputT
-from microcrew._messages import Budget, Message, Task
+from microcrew._messages import Budget, Message, Task, name_in_session
 from microcrew._models.llm import LLMLike
-from microcrew._run import Inputs, Run, RunsTables, Sessions
+from microcrew._run import History, Inputs, Run, RunsTables, Sessions
 from microcrew._values import as_text, clip, jsonable, valid_unicode
 from microcrew.errors import GraphError, NodeError
 from microcrew.result import Result
@@ -61,6 +61,7 @@ class _Settings(TypedDict, total=False):
     check: Callable[[Any], Any] | None
     sees: Collection[str] | None
     examples: Sequence[tuple[Any, Any]] | None
+    context_tokens: int | None
 
 
 class Agent(NodeWithOutput, RunsTables, Generic[OutputT]):
@@ -81,6 +82,7 @@ class Agent(NodeWithOutput, RunsTables, Generic[OutputT]):
         check: A function of the output. It returns `None` or `True` to accept it, or a reason to send it back.
         sees: The names of the dependencies whose outputs it is shown, if not all.
         examples: Pairs of an input and its right output. Of more than eight, those most like the input are shown.
+        context_tokens: The most that one request may hold. By default, what the model's window allows.
     """
 
     kind = "agent"
@@ -130,11 +132,12 @@ class Agent(NodeWithOutput, RunsTables, Generic[OutputT]):
         check: Callable[[Any], Any] | None = None,
         sees: Collection[str] | None = None,
         examples: Sequence[tuple[Any, Any]] | None = None,
+        context_tokens: int | None = None,
     ) -> None:
         self.react_agent = ReactAgent(tools, llm, backstory)  # It only holds these. The loop is in `_core/react.py`.
         self.task_description, self.task_expected_output = task_description, task_expected_output
         self.output, self.max_rounds, self.timeout = output, max_rounds, timeout
-        self.check, self.sees, self.examples = check, sees, examples
+        self.check, self.sees, self.examples, self.context_tokens = check, sees, examples, context_tokens
         self._notes: tuple[Section, ...] = ()  # from receive_context
         self._upstream_outputs: tuple[Section, ...] = ()  # by dependencies, for `run`
         self._sessions = Sessions()
@@ -193,9 +196,10 @@ class Agent(NodeWithOutput, RunsTables, Generic[OutputT]):
         deps: Mapping[str, Any] | None = None,
         llm: LLMLike = None,
         budget: Budget | None = None,
+        history: History = None,
     ) -> OutputT:
         """Run this agent alone, on its `context`. Returns its output, and hands that to each dependent."""
-        return self._hand_on(self._alone(inputs, session, verbose, deps, llm, budget).run())
+        return self._hand_on(self._alone(inputs, session, verbose, deps, llm, budget, history).run())
 
     async def arun(
         self,
@@ -206,9 +210,10 @@ class Agent(NodeWithOutput, RunsTables, Generic[OutputT]):
         deps: Mapping[str, Any] | None = None,
         llm: LLMLike = None,
         budget: Budget | None = None,
+        history: History = None,
     ) -> OutputT:
         """`run`, on the caller's event loop."""
-        return self._hand_on(await self._alone(inputs, session, verbose, deps, llm, budget).arun())
+        return self._hand_on(await self._alone(inputs, session, verbose, deps, llm, budget, history).arun())
 
     def _alone(
         self,
@@ -218,6 +223,7 @@ class Agent(NodeWithOutput, RunsTables, Generic[OutputT]):
         deps: Mapping[str, Any] | None = None,
         llm: LLMLike = None,
         budget: Budget | None = None,
+        history: History = None,
     ) -> Run:
         """The crew around it, if there is one, lends its model, deps and person, and its store for a session."""
 
@@ -230,6 +236,7 @@ class Agent(NodeWithOutput, RunsTables, Generic[OutputT]):
             crew_name=self.name,
             inputs=inputs,
             session=session,
+            history=history,
             budget=budget or Budget(),
             store=None if session is None else lent("store"),
             sessions=self._sessions,
@@ -264,14 +271,14 @@ class Agent(NodeWithOutput, RunsTables, Generic[OutputT]):
             mentioned = [name for name in self.placeholders() if prompts.input_of(name) in inputs]
             present = [*(as_text(prompts.value_at(name, inputs)) for name in mentioned), *(said for _, said in shown)]
             messages += example_turns(self.examples, "\n".join(present))
-        messages += scope.group.turns
+        history = len(messages)
+        messages += scope.group.histories.get(name_in_session(scope.path), scope.group.turns)
         task = Task(len(messages), shown, text, self.few_shot_turns)
-        # The task comes after the context, where a small model has not yet lost sight of it.
-        prompt = prompts.paragraphs(valid_unicode(prompts.context(shown)), text)
-        messages.append(Message("user", prompt, attachments=tuple(attachments)))
+        messages.append(prompts.task_message(task, attachments))
 
+        conversation = Conversation(scope, messages, task, history, self.context_tokens)
         accept = functools.partial(self._accept, scope, task)
-        work = react(scope, messages, self.max_rounds, accept, self._typed.schema if self._typed else None, task)
+        work = react(scope, conversation, self.max_rounds, accept, self._typed.schema if self._typed else None)
         return await (work if self.timeout is None else self._in_time(work))
 
     def _sections(self, scope: Scope, upstream: Upstream) -> tuple[Section, ...]:
@@ -323,6 +330,8 @@ class Agent(NodeWithOutput, RunsTables, Generic[OutputT]):
             raise GraphError(f"{self.name!r} has max_rounds={self.max_rounds!r}. Give a whole number from 1 up.")
         if not (self.timeout is None or (isinstance(self.timeout, int | float) and self.timeout > 0)):
             raise GraphError(f"{self.name!r} has timeout={self.timeout!r}. Give a number of seconds, or None.")
+        if not (self.context_tokens is None or (isinstance(self.context_tokens, int) and self.context_tokens >= 1)):
+            raise GraphError(f"{self.name!r} has context_tokens={self.context_tokens!r}. Give a whole number, or None.")
         if self.check is not None and not callable(self.check):
             raise GraphError(f"{self.name!r} has check={self.check!r}. Give a function of its output.")
         if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in self.examples or ()):
@@ -352,6 +361,7 @@ class Agent(NodeWithOutput, RunsTables, Generic[OutputT]):
         settings = {name: getattr(self, name) for name in (*texts, "max_rounds", "timeout", "check")}
         settings["sees"] = None if self.sees is None else sorted(self.sees)
         settings["examples"] = jsonable(self.examples) if self.examples else None
+        settings["context_tokens"] = self.context_tokens
         return settings | {"notes": self._notes, "schema": self._typed.schema if self._typed else None}
 
     def tool_description(self) -> str:

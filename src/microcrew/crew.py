@@ -11,7 +11,7 @@ from microcrew._core.graph import Group, Node, explains_mistakes, make_plan, ope
 from microcrew._core.scheduler import Output, Scope, Upstream, run_members
 from microcrew._messages import Budget, Question
 from microcrew._models.llm import LLMLike
-from microcrew._run import HandOvers, Inputs, Run, RunsTables, Sessions
+from microcrew._run import HandOvers, History, Inputs, Run, RunsTables, Sessions
 from microcrew._sync import in_notebook
 from microcrew.agent import Agent
 from microcrew.errors import ConfigError, GraphError, no_attribute
@@ -46,6 +46,7 @@ class RunArguments(TypedDict, total=False):
     deps: Mapping[str, Any] | None
     llm: LLMLike
     budget: Budget | None
+    history: History
 
 
 class _CurrentCrew:
@@ -174,6 +175,7 @@ class Crew(Group, RunsTables):
         deps: Mapping[str, Any] | None = None,
         llm: LLMLike = None,
         budget: Budget | None = None,
+        history: History = None,
     ) -> Result:
         """Run the crew. If a node fails, the other branches finish, and a `RunError` carries the result.
 
@@ -188,10 +190,11 @@ class Crew(Group, RunsTables):
             deps: Tokens and connections for tools and steps, on top of the crew's. They are never stored or shown.
             llm: Takes the place of the crew's for this run.
             budget: Likewise.
+            history: Earlier chat messages, each with a `role` and `content`, from a caller who keeps them.
         """
         resumed: dict[str, Any] = {"run_id": run_id, "resume": resume, "rerun": rerun, "answers": answers}
         return self.prepare_run(
-            inputs, **resumed, session=session, engine=engine, deps=deps, llm=llm, budget=budget
+            inputs, **resumed, session=session, engine=engine, deps=deps, llm=llm, budget=budget, history=history
         ).run()
 
     async def arun(self, inputs: Inputs = None, **options: Unpack[RunArguments]) -> Result:

@@ -13,6 +13,7 @@ from microcrew._values import adapter, jsonable
 __all__ = [
     "Answered",
     "Asked",
+    "Compacted",
     "Event",
     "FellBack",
     "ItemFinished",
@@ -73,6 +74,7 @@ class NodeFinished(Event):
     seconds: float = 0.0
     usage: Usage = field(default_factory=Usage)
     reused: bool = False
+    cut_short: bool = False  # An agent was made to answer before it had finished with its tools.
 
 
 @dataclass(frozen=True)
@@ -194,6 +196,14 @@ class Notice(Event):
 
     kind = "notice"
     text: str
+
+
+@dataclass(frozen=True)
+class Compacted(Event):
+    """An agent has made room in its window. `history` now stands for the session's earlier turns."""
+
+    kind = "compacted"
+    history: tuple[Message, ...]
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from microcrew._values import is_secret, show, valid_unicode, without
 from microcrew.errors import ToolError, describe
 
 if TYPE_CHECKING:
+    from microcrew._core.scheduler import Scope
     from microcrew._schemas import Arguments
 
 T = TypeVar("T")
@@ -132,6 +133,14 @@ class Tool:
                 return bool(await _sync.call(self.approve, **given))
         except Exception:
             return True
+
+
+class CompositeTool(Tool):
+    """A tool that runs as a node does, so that the calls it makes are journalled one by one."""
+
+    async def run_within(self, scope: Scope, number: int, arguments: dict[str, Any]) -> Any:
+        """Do the work as the caller's `number`th tool call. A `ToolError` goes to the model."""
+        raise NotImplementedError
 
 
 @overload

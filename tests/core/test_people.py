@@ -136,17 +136,6 @@ def test_an_agent_has_sessions_too():
     assert [agent.run("hi", session="s", verbose=False) for _ in range(2)] == ["heard 1", "heard 3"]
 
 
-def test_a_session_is_bounded_in_turns_and_size():
-    crew = chat()
-    for number in range(30):
-        crew.run(f"turn {number}", session="s")
-    assert len(crew.llm.requests[-1].messages) == 41
-    for _ in range(3):
-        crew.run("x" * 100_000, session="s")
-    crew.run("?", session="s")
-    assert 1000 < len(crew.llm.requests[-1].prompt) < 8100
-
-
 def test_a_session_lasts_in_the_store_and_a_resumed_turn_counts_once(tmp_path):
     store = tmp_path / "runs.db"
     first = chat(store=store).run("one", session="s")

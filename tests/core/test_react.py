@@ -67,7 +67,7 @@ def test_the_model_is_told_of_a_tool_that_raises_hangs_or_does_not_exist():
 
 def test_a_huge_result_is_capped_with_a_marker_and_whole_in_the_trace():
     result, llm = run([call("dump"), "ok"], tools=tool(lambda: "x" * 500_000, name="dump"))
-    assert llm.requests[1].messages[-1].content == "x" * 16_000 + "… [484,000 more characters cut]"
+    assert llm.requests[1].messages[-1].content.startswith("x" * 16_000 + "… [484,000 more characters cut]")
     assert len(result.tool_calls[0].result) == 500_000
 
 

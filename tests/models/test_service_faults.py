@@ -111,14 +111,14 @@ def page(number: int) -> str:
 
 
 @pytest.mark.parametrize("overflow", OVERFLOWS)
-def test_an_overflow_trims_the_oldest_result_visibly_and_for_good(service, overflow):
-    replies = [tool_call("page", number=1), tool_call("page", number=2), overflow, tool_call("add", a=1, b=2), "Done"]
+def test_an_overflow_moves_aside_the_oldest_result_visibly_and_for_good(service, overflow):
+    replies = [*(tool_call("page", number=n) for n in range(1, 7)), overflow, tool_call("add", a=1, b=2), "Done"]
     result = service.run(*replies, tools=[page, service.add])
     assert result.output == "Done"
-    before, after, later = ([m["content"] for m in r["messages"] if m["role"] == "tool"] for r in service.requests[2:])
-    assert after[0].startswith("Page 1.") and after[0].endswith("more characters cut]")
-    assert after[1] == before[1] and later[:2] == after
-    assert ["Trimmed" in event.reason for event in service.of("retrying")] == [True]
+    before, after, later = ([m["content"] for m in r["messages"] if m["role"] == "tool"] for r in service.requests[6:])
+    assert after[0].startswith("Page 1.") and "[Moved aside" in after[0]
+    assert after[-1] == before[-1] and later[:-1] == after
+    assert ["Made room" in event.text for event in service.of("notice")] == [True]
     assert service.of("tool_finished")[0].result == page(1)
 
 

@@ -11,7 +11,7 @@ from tests.released import runs
 from tests.released.surface import breaks, from_text, surface
 
 # The methods by which a node, a tool or a store serves the rest of the package. No manual has named them as public.
-INTERNAL = {"validate_inputs", "inputs_inside", "execute", "prepare_run", "lesson", "shows_form"}
+INTERNAL = {"validate_inputs", "inputs_inside", "execute", "prepare_run", "lesson", "shows_form", "add_turn"}
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def test_conversations_at_the_same_time_never_mix(serve, store):
         said = [say(http, text, f"s{number}") for text in ("book", f"c{number}", "yes" if agrees else "no")]
         assert said[:2] == ["Which city?", f'Allow book with {{"city": "c{number}"}}? (yes/no)']
         assert (said[2] == f"Booked c{number}") == agrees
-        assert say(http, "thanks", f"s{number}") == f"book|{said[2]}|thanks"
+        assert say(http, "thanks", f"s{number}") == f"book||c{number}||{said[2]}|{said[2]}|thanks"
         return [f"c{number}"] * agrees
 
     with ThreadPoolExecutor(12) as pool:
@@ -54,7 +54,7 @@ def test_turns_and_a_waiting_question_outlive_a_restart(tmp_path):
     for text in ("hello", "book", "Oslo", "yes", "thanks"):
         with served(create_app(booking(store=tmp_path / "runs.db")[0])) as http:
             replies.append(say(http, text))
-    assert replies[-2:] == ["Booked Oslo", "hello|hello|book|Booked Oslo|thanks"]
+    assert replies[-2:] == ["Booked Oslo", "hello|hello|book||Oslo||Booked Oslo|Booked Oslo|thanks"]
 
 
 def test_two_crews_that_share_a_store_keep_apart(serve, tmp_path):
@@ -110,11 +110,11 @@ def test_a_client_that_leaves_stops_its_run_and_the_same_message_again_continues
     assert gate.prepared == ["go"]
 
 
-def test_a_failed_run_is_an_error_that_names_its_cause_and_leaves_no_turn(serve, store):
+def test_a_failed_run_is_an_error_that_names_its_cause_and_its_turn_is_kept(serve, store):
     http = serve(crew_of([ModelError("no credit"), recall], store=store))
     reply = http.post("/agent", json={"session_id": "s", "query": "one"})
     assert reply.status_code == 500 and "no credit" in reply.json()["error"]["message"]
-    assert say(http, "two") == "two"
+    assert say(http, "two") == "one|[This turn stopped before it was finished.]|two"
 
 
 def test_with_no_store_old_runs_are_forgotten_but_a_rush_of_them_drops_no_question(serve, monkeypatch):

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from microcrew import Agent, Crew, Loop, Map, Store, StoreError
 from microcrew._attachments import Attachment
+from microcrew._core.history import Turn
 from microcrew.events import Notice, RunFinished, TextDelta
 from microcrew.testing import ScriptedLLM
 from tests import documents
@@ -165,20 +166,20 @@ def test_a_driver_hears_that_it_should_stop(store, place):
         assert store.claims.asked_to_stop() == []
 
 
-def test_a_session_keeps_its_latest_turns_in_order(store):
+def test_a_session_keeps_its_turns_in_order(store):
     for n in range(25):
-        store.add_turn("crew", "talk", f"run {n}", f"said {n}", "answer")
-    store.add_turn("crew", "talk", "run 5", "said 5", "again \x00 \x020 100% ?")
-    store.add_turn("other crew", "talk", "run", "elsewhere", "answer")
+        store.add_turn("crew", "talk", Turn(f"run {n}", f"said {n}", "answer"))
+    store.add_turn("crew", "talk", Turn("run 5", "said 5", "again \x00 \x020 100% ?"))
+    store.add_turn("other crew", "talk", Turn("run", "elsewhere", "answer"))
     turns = store.turns("crew", "talk")
-    assert [said for said, _ in turns] == [f"said {n}" for n in range(5, 25)]
-    assert turns[0][1] == "again \x00 \x020 100% ?"
+    assert [turn.said for turn in turns] == [f"said {n}" for n in range(25)]
+    assert turns[5].answer == "again \x00 \x020 100% ?"
 
 
 def test_deleting_takes_a_runs_own_text_and_leaves_what_others_share(store):
     shared = json.dumps(prose(9000))
     put(store, "old", {"shared": shared, "own": json.dumps(prose(9000, seed=1))}, session="talk")
-    store.add_turn("crew", "talk", "old", "said", "answer")
+    store.add_turn("crew", "talk", Turn("old", "said", "answer"))
     store.keep_note("key", "old", {"a": 1})
     assert store.note("key") == {"a": 1}
     time.sleep(0.01)

@@ -147,7 +147,7 @@ def test_a_migration_that_is_killed_loses_nothing(old, at):
     with Store(old) as store, closing(store.claim("approval")) as run:
         assert run.outcomes == calls
         assert [event.kind for event in store.events("approval")] == kinds
-        assert store.turns("chat", "ada") == turns
+        assert [(turn.said, turn.answer) for turn in store.turns("chat", "ada")] == turns
         assert store.state("approval").end.questions
         assert store.runs(run_id="chat")[0].usage.requests == 1
 

@@ -63,7 +63,10 @@ class Spending:
 
     def settle(self, most: Cost, request: ModelRequest, reply: Reply | None) -> None:
         """Count what an admitted request has cost. It has no `reply` if it failed."""
-        if reply and self.reserves:
+        if reply and reply.room:  # It was too large, and was not paid for.
+            with self._lock:
+                self.spent.requests -= 1
+        elif reply and self.reserves:
             with self._lock:
                 self._count(request, reply)
         self._release(most)

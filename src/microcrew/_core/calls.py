@@ -110,6 +110,7 @@ class AskModel(ModelRequest, Call[Reply]):
     """A request, and the setting that says which model gets it."""
 
     llm: LLMLike = field(kw_only=True)
+    reported: int = field(default=0, kw_only=True)  # How many of the messages earlier events have told.
     identity: str = field(default="", kw_only=True)  # What counts of the model in the key. The run fills it in.
     returns = Reply
 

@@ -30,11 +30,12 @@ from microcrew._messages import (
     address,
     approves,
     changes_in,
+    name_in_session,
     refusal,
     unusable_edit,
 )
 from microcrew._models.client import ModelClient
-from microcrew._values import Codec, NotAValue, as_text, canonical, clip, digest, is_secret, jsonable
+from microcrew._values import Codec, NotAValue, as_text, canonical, digest, is_secret, jsonable
 from microcrew.errors import BudgetError, ConfigError, GraphError, MicrocrewError, StoreError, ToolError
 from microcrew.events import Emit, Event, RunFinished, Status
 from microcrew.tools import Attempt
@@ -47,7 +48,6 @@ Ask = Callable[[Question], Awaitable[Any]]  # It gives a person's answer, or Non
 
 TOOLS_PER_SLOT = 2  # This many tool calls may be at work in the whole run, for each node that may be.
 KEY_FORMAT = 3
-MAX_CHARACTERS = 8_000  # of a session's turns: about 2,000 tokens, a quarter of Groq's free minute
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,8 @@ class RunStart:
     deps: tuple[str, ...] = ()  # The names of those that it was given.
     reruns: dict[str, str] = field(default_factory=dict)  # By node, what the latest `rerun=` added to its keys.
     rerunning: tuple[str, ...] = ()  # What `rerun=` named in the latest attempt.
+    histories: dict[str, tuple[Message, ...]] = field(default_factory=dict)  # By agent, if not just `turns`.
+    last_turn: str = ""  # The id of the session's run before this one.
 
     def as_json(self) -> Any:
         inputs = {}
@@ -74,23 +76,6 @@ class RunStart:
                     "pydantic model. A connection or a client goes in deps=."
                 ) from error
         return jsonable(replace(self, inputs={})) | {"inputs": inputs}
-
-
-def shortened(text: str) -> str:
-    """One side of a turn, short enough that the latest turn always fits."""
-    return clip(text, MAX_CHARACTERS // 2 - 50)
-
-
-def as_messages(turns: list[tuple[str, str]]) -> tuple[Message, ...]:
-    """The latest turns that fit, oldest first."""
-    messages: tuple[Message, ...] = ()
-    room = MAX_CHARACTERS
-    for said, answer in reversed(turns):
-        room -= len(said) + len(answer)
-        if room < 0:
-            break
-        messages = (Message("user", said), Message("assistant", answer), *messages)
-    return messages
 
 
 @dataclass(kw_only=True)
@@ -106,6 +91,7 @@ class RunOptions:
     group: GroupState = field(default_factory=lambda: GroupState({}))  # That of the crew's own members.
     emit: Callable[[Event], None] = lambda event: None  # It gets every event but the last.
     ask: Ask | None = None
+    read_session: Callable[[str], Awaitable[list[Message]]] | None = None  # All that an agent has seen of it.
     deltas: bool = False  # Whether replies are streamed.
     trace: Trace = field(default_factory=Trace)  # The events so far.
 
@@ -126,6 +112,7 @@ class NodeTotals:
     started: float
     usage: Usage = ZERO_USAGE
     reused: bool | None = None
+    cut_short: bool = False
 
 
 class RunContext:
@@ -281,7 +268,7 @@ class RunContext:
 
     def _report_start(self, call: Call[Any], reused: bool) -> None:
         if isinstance(call, AskModel):
-            new = call.messages[call.known :]
+            new = call.messages[call.reported :]
             self.emit(
                 events.ModelStarted, call.path, self.client.endpoints(call.llm)[0].name, new, call.tools, call.schema
             )
@@ -442,6 +429,13 @@ class RunContext:
         """A person's answer, or None if nobody is there."""
         return await self.options.ask(question) if self.options.ask else None
 
+    async def earlier_messages(self, scope: Scope) -> list[Message]:
+        """All that an agent has seen of the session's earlier turns, whole."""
+        name = name_in_session(scope.path)
+        if self.options.read_session and not scope.group.depth:
+            return await self.options.read_session(name)
+        return [] if scope.group.depth else scope.group.recallable.get(name, [])
+
     async def read_as(self, output: OutputType, text: str) -> Any:
         """The user's validators may be slow, so they run on a thread, where they hold up nobody."""
         return await _sync.call(output.read, text) if output.may_block else output.read(text)
@@ -474,7 +468,7 @@ class RunContext:
             self.emit(events.NodeFinished, path, status, output, error)
             return
         seconds, reused = self.now() - totals.started, bool(totals.reused) and status == "done"
-        self.emit(events.NodeFinished, path, status, output, error, seconds, totals.usage, reused)
+        self.emit(events.NodeFinished, path, status, output, error, seconds, totals.usage, reused, totals.cut_short)
 
     def count(self, path: NodePath, usage: Usage, reused: bool) -> None:
         """Count a call for its node, each group around that, and the run."""

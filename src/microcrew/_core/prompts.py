@@ -12,12 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from microcrew._attachments import Attachment
 from microcrew._core.graph import LATER
-from microcrew._messages import Message
-from microcrew._values import clip, is_missing, show
+from microcrew._messages import Message, Task
+from microcrew._values import clip, is_missing, show, valid_unicode
 from microcrew.errors import GraphError
 
 if TYPE_CHECKING:
     from microcrew._core.scheduler import Scope, Section, Upstream
+
+MAX_RESULT = 16_000  # The characters of a tool's result that a model is shown at once.
 
 EMPTY = "Your reply was empty."
 NO_TOOLS = "There are no tools to call now."
@@ -41,6 +43,11 @@ class ItemOutputs:
 def system_message(text: str) -> Message:
     """The items of a map share one, so that it is kept and encoded once."""
     return Message("system", text)
+
+
+def task_message(task: Task, attachments: Iterable[Attachment]) -> Message:
+    """The task comes after the context, where a small model has not yet lost sight of it."""
+    return Message("user", paragraphs(valid_unicode(context(task.context)), task.text), attachments=tuple(attachments))
 
 
 def handed_on(upstream: Upstream) -> tuple[Section, ...]:

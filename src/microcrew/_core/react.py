@@ -6,7 +6,7 @@ import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from microcrew._attachments import Attachment
 from microcrew._core import prompts
@@ -20,21 +20,25 @@ from microcrew._messages import (
     Task,
     ToolCall,
     ToolResult,
+    ToolSpec,
     after_edit,
     approves,
     changes_in,
     permission_for,
     refusal,
+    size,
     unusable_edit,
 )
 from microcrew._values import clip, is_secret, show
 from microcrew.errors import NodeError, ToolError
-from microcrew.events import ToolFinished, ToolStarted
-from microcrew.tools import Tool
+from microcrew.events import Notice, ToolFinished, ToolStarted
+from microcrew.tools import CompositeTool, Tool
+
+if TYPE_CHECKING:
+    from microcrew._core.window import Window
 
 MAX_UNUSABLE = 3  # replies in a row that are asked for again
 MAX_REPEATS = 3  # nudges about a repeated call, before a final answer is asked for
-MAX_RESULT = 16_000  # characters of a tool's result that the model is shown
 
 
 class Rejected(Exception):
@@ -45,32 +49,96 @@ class Rejected(Exception):
         self.malformed = malformed
 
 
+class Conversation:
+    """An agent's messages. They get a `Window` only once they need one, so a short task loads none of that code."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        messages: list[Message],
+        task: Task | None = None,
+        history: int = 0,
+        tokens: int | None = None,
+    ) -> None:
+        """`history` is where the session's turns begin among the messages, and `tokens` the most for one request."""
+        self.scope, self.messages, self.task, self._history, self._tokens = scope, messages, task, history, tokens
+        self.window: Window | None = None
+        self._sent = 0  # How many of the messages the last request held.
+        self._unchanged = 0  # How many of those are still as they were.
+        if task and (tokens or task.position > history):
+            self._open_window()
+
+    def _open_window(self) -> Window:
+        from microcrew._core.window import Window
+
+        assert self.task
+        self.window = self.window or Window(self.scope, self.messages, self.task, self._history, self._tokens)
+        return self.window
+
+    def tools(self) -> dict[str, Tool]:
+        tools = self.scope.plan.node.toolset()
+        return tools | self.window.tools if self.window else tools
+
+    async def make_room(self) -> None:
+        assert self.window
+        new = len(self.messages) - self._sent
+        if await self.window.make_room(lambda: [tool.spec for tool in self.tools().values()]):
+            self.task, self._unchanged = self.window.task, 0
+            self._sent = max(len(self.messages) - new, 0)
+
+    def request(self, tools: tuple[ToolSpec, ...], schema: dict[str, Any] | None) -> AskModel:
+        """A service enforces a schema only in a request without tools."""
+        messages, task = tuple(self.messages), self.task
+        request = AskModel(self.scope.path, messages, tools, None if tools else schema, llm=self.scope.plan.llm)
+        request.task, request.answer_schema, request.known = task, schema, self._unchanged
+        request.reported = self._sent
+        if task and not (self.window and self.window.is_exhausted):
+            has_rounds = any(", round " in sender for sender, _ in task.context)
+            request.can_shrink = has_rounds or len(messages) > self._history + 1
+        self._sent = self._unchanged = len(messages)
+        return request
+
+    def was_too_large(self, request: AskModel, reply: Reply) -> bool:
+        if self.window or reply.room:
+            self._open_window().learn(reply, size(request.messages, request.tools))
+        return bool(reply.room)
+
+    def add_result(self, result: Message, note: str) -> None:
+        if len(result.content) > prompts.MAX_RESULT:
+            if self.task and self.scope.context.key_format >= 3:
+                result = self._open_window().cut(result)
+            else:  # A run that an earlier release began goes on with the prompts that it has paid for.
+                result = replace(result, content=clip(result.content, prompts.MAX_RESULT))
+        self.messages.append(replace(result, content=f"{result.content}\n\n{note}") if note else result)
+
+
 async def _as_it_is(answer: str) -> str:
     return answer
 
 
 async def react(
     scope: Scope,
-    messages: list[Message],
+    conversation: Conversation,
     max_rounds: int,
     accept: Callable[[str], Awaitable[Any]] = _as_it_is,
     schema: dict[str, Any] | None = None,
-    task: Task | None = None,
 ) -> Any:
     """Carry a conversation on to its answer, with the tools of the scope's node for up to `max_rounds` rounds.
 
     `accept` turns an answer into the output, or raises `Rejected`.
     """
-    rounds = _ToolRounds(scope, messages)
-    known = unusable = 0
+    messages = conversation.messages
+    rounds = _ToolRounds(scope, conversation)
+    unusable = 0
     may_call = offer_tools = True
     while True:
-        tools = scope.plan.node.toolset() if may_call else {}
-        offered = tuple(tool.spec for tool in tools.values()) if offer_tools else ()
-        enforced = None if offered else schema
-        request = AskModel(scope.path, tuple(messages), offered, enforced, known, task, schema, llm=scope.plan.llm)
-        known = len(messages)
+        if conversation.window:
+            await conversation.make_room()
+        tools = conversation.tools() if may_call else {}
+        request = conversation.request(tuple(tool.spec for tool in tools.values()) if offer_tools else (), schema)
         reply = await scope.perform(request)
+        if conversation.was_too_large(request, reply):
+            continue
         said = reply.message
 
         if said.tool_calls and tools and not reply.problem:
@@ -84,11 +152,18 @@ async def react(
         problem = _problem_with(reply)
         if not problem:
             try:
-                return await accept(said.content)
+                output = await accept(said.content)
             except Rejected as rejection:
                 problem = str(rejection)
                 if rejection.malformed:
                     offer_tools = False  # with the tools put away, the service can enforce the schema
+            else:
+                if not may_call:
+                    scope.context.totals[scope.path].cut_short = True
+                    scope.emit(
+                        Notice, f"It was made to answer after {rounds.count} rounds, so its work may be unfinished."
+                    )
+                return output
 
         unusable += 1
         if said.tool_calls and not may_call:
@@ -116,8 +191,8 @@ def _problem_with(reply: Reply) -> str:
 class _ToolRounds:
     """An agent's tool calls so far."""
 
-    def __init__(self, scope: Scope, messages: list[Message]) -> None:
-        self.scope, self.messages = scope, messages
+    def __init__(self, scope: Scope, conversation: Conversation) -> None:
+        self.scope, self.conversation = scope, conversation
         self.count = 0
         self.repeats = 0  # rounds in a row that brought nothing new
         self.ids: set[str] = set()
@@ -134,14 +209,11 @@ class _ToolRounds:
         nothing_new = all(call.arguments in self.seen.get((call.name, result), ()) for call, result in outcomes)
         self.count += 1
         self.repeats = self.repeats + 1 if nothing_new else 0
-        self.messages.append(replace(said, tool_calls=calls))
+        self.conversation.messages.append(replace(said, tool_calls=calls))
         for call, result in outcomes:
             self.seen.setdefault((call.name, result), []).append(call.arguments)
-            text = clip(result.text, MAX_RESULT)
-            if self.repeats:
-                text += f"\n\n{prompts.REPEATED}"
-            answer = Message("tool", text, tool_call_id=call.id, name=call.name, attachments=result.attachments)
-            self.messages.append(answer)
+            answer = Message("tool", result.text, tool_call_id=call.id, name=call.name, attachments=result.attachments)
+            self.conversation.add_result(answer, prompts.REPEATED if self.repeats else "")
 
     def identified(self, call: ToolCall) -> ToolCall:
         """The call with an id that no other has, and that a replay gives it again."""
@@ -166,14 +238,6 @@ def _give_up(scope: Scope, reply: Reply, cause: str, messages: list[Message]) ->
 # Using a tool: as one journalled call, or as work that makes several of its own.
 
 MAX_DEPTH = 5  # of agents calling agents
-
-
-class CompositeTool(Tool):
-    """A tool that runs as a node does, so that the calls it makes are journalled one by one."""
-
-    async def run_within(self, scope: Scope, number: int, arguments: dict[str, Any]) -> Any:
-        """Do the work as the caller's `number`th tool call. A `ToolError` goes to the model."""
-        raise NotImplementedError
 
 
 async def use_tool(scope: Scope, tools: dict[str, Tool], call: ToolCall, number: int) -> ToolResult:
@@ -235,7 +299,9 @@ async def _run_as_many_calls(
     else:
         value = await tool.run_within(scope, number, arguments)
     attachments: list[Attachment] = []
-    result = ToolResult(show(value, attachments), attachments=tuple(attachments))
+    result = (
+        value if isinstance(value, ToolResult) else ToolResult(show(value, attachments), attachments=tuple(attachments))
+    )
     return result if changes is None else after_edit(result, arguments)
 
 
@@ -255,7 +321,9 @@ async def delegate(scope: Scope, node: Node, message: str, approved: bool = Fals
     if outer.depth >= MAX_DEPTH:
         raise ToolError(f"Agents may call each other at most {MAX_DEPTH} deep. Answer with what you have.")
     inputs = {**outer.inputs, "message": message}
-    group = replace(outer, inputs=inputs, turns=(), earlier=(), mapped=False, depth=outer.depth + 1, received={})
+    group = replace(
+        outer, inputs=inputs, turns=(), histories={}, earlier=(), mapped=False, depth=outer.depth + 1, received={}
+    )
     group.approved = outer.approved or approved
     # Numbered among the calls to this node alone, so that adding other calls does not move its journal.
     scope.delegated.append(node.name)

@@ -66,6 +66,9 @@ class GroupState:
     mapped: bool = False
     row: Row | None = field(default=None, kw_only=True)  # That of the innermost map.
     approved: bool = field(default=False, kw_only=True)  # Whether all this is one tool call that a person allowed.
+    # By agent, its own history in place of `turns`, and on Temporal what it may recall of the session.
+    histories: dict[str, tuple[Message, ...]] = field(default_factory=dict, kw_only=True)
+    recallable: dict[str, list[Message]] = field(default_factory=dict, kw_only=True)
     depth: int = 0  # how many agents called each other to get here
     received: dict[Node, tuple[Section, ...]] = field(default_factory=dict)  # by each agent, to leave as hand-overs
 

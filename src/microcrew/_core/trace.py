@@ -58,6 +58,7 @@ class NodeResult(Generic[OutputT]):
     rounds: int = field(default=0, repr=False)
     satisfied: bool = field(default=False, repr=False)  # False if it reached `max_rounds`
     failures: list[ItemFailure] = field(default_factory=list, repr=False)
+    cut_short: bool = field(default=False, repr=False)  # True if an agent's answer was forced by `max_rounds`.
 
 
 class Trace:
@@ -133,7 +134,8 @@ class Trace:
         for event in self.at(path, Event):
             match event:
                 case events.ModelStarted():
-                    messages, reply = messages + list(event.messages), []
+                    messages += event.messages
+                    reply = []
                 case events.ModelFinished():
                     reply = [event.reply.message]
                 case events.ToolStarted():
@@ -146,7 +148,7 @@ class Trace:
                 case events.MapStarted():
                     result = replace(result, failures=self._failed_items(path))
                 case events.NodeFinished():
-                    ending = ("status", "output", "error", "usage", "seconds", "reused")
+                    ending = ("status", "output", "error", "usage", "seconds", "reused", "cut_short")
                     result = replace(result, **{name: getattr(event, name) for name in ending})
         return replace(result, messages=messages + reply, tool_calls=list(calls.values()))
 
@@ -169,6 +171,7 @@ def _merged(name: str, items: list[NodeResult]) -> NodeResult:
         [message for item in items for message in item.messages],
         [call for item in items for call in item.tool_calls],
         failures=[failure for item in items for failure in item.failures],
+        cut_short=any(item.cut_short for item in items),
     )
 
 

@@ -20,7 +20,7 @@ from microcrew._models.formats import Decoded, to_json
 from microcrew._models.llm import LLM, Endpoint, InProcessLLM, LLMLike, ServiceState, choose, listed, named_model
 from microcrew._models.pacing import Ticket
 from microcrew._models.replies import Deltas, normalised
-from microcrew._models.retry import CUT_OFF, LARGE_MAX_TOKENS, GaveUp, Retry
+from microcrew._models.retry import CUT_OFF, LARGE_MAX_TOKENS, GaveUp, Retry, too_large
 from microcrew.errors import ConfigError, ModelError, ModelTimeout, ModelUnavailable, describe
 from microcrew.events import Emit, FellBack, Notice, TextDelta, Waiting
 
@@ -93,14 +93,19 @@ class ModelClient:
         cooldown = self._cooldowns.get(endpoint.state)
         if cooldown and time.monotonic() < cooldown.until and (has_fallback or cooldown.kind == "quota_exhausted"):
             raise cooldown.error()
+        if request.can_shrink and 0 < endpoint.provider.room < size(request.messages, request.tools):
+            return too_large(endpoint, endpoint.provider.room)
         retry = Retry(endpoint, emit, has_fallback)
         while True:
             readable = request
             if request.has_attachments and not isinstance(endpoint.llm, InProcessLLM):
                 readable = await endpoint.documents.readable(request)
-            sending = _Request(endpoint, endpoint.cuts.apply(readable), retry, emit, self.deltas)
+            sending = _Request(endpoint, readable, retry, emit, self.deltas)
             outcome: Reply | Failure
             try:
+                refused_size, refusal = endpoint.too_large.pop(request.path, (0, None))
+                if refusal and refused_size == size(readable.messages, ()):  # The agent found nothing to leave out.
+                    raise refusal
                 outcome = await sending.reply()
             except Failure as failure:
                 outcome = failure  # It is raised outside this block, so that no chain of errors leaks the API key.
@@ -109,7 +114,7 @@ class ModelClient:
                 self._cooldowns[endpoint.state] = decision
                 raise decision.error()
             if decision:
-                return sending.finished(decision)
+                return decision if decision.room else sending.finished(decision)
 
 
 def _as_one(errors: list[ModelError | ConfigError]) -> Exception:

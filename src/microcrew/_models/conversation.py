@@ -1,4 +1,4 @@
-"""Saying a conversation in a way that a given model takes: with tools as text, with PDFs as pages, or shorter."""
+"""Saying a conversation in a way that a given model takes: with tools as text, or with PDFs as pages."""
 
 from __future__ import annotations
 
@@ -15,14 +15,12 @@ from microcrew._messages import (
     BYTES_A_TOKEN,
     Message,
     ModelRequest,
-    NodePath,
     Reply,
     size,
     size_of,
     size_of_pictures,
 )
 from microcrew._models.formats import alternating
-from microcrew._values import clip
 from microcrew.errors import GraphError
 
 # Tools for models that have none: the tools go into the prompt, and calls come back as tags in the reply's text.
@@ -143,54 +141,6 @@ def _page_by_page(document: Attachment) -> tuple[str, list[Attachment]]:
             scans.append(Attachment(_attachments.pdf_page_image(document.data, number, name)))
         pages.append(f"\n\nPage {number} of {document}:\n{text or scans[-1]}")
     return "".join(pages), scans
-
-
-# Making a request fit, by cutting the tool results in it. The user's own words and pictures are never cut.
-
-SHORTEST = 200  # characters that are left of a result
-
-
-class Cuts:
-    """What one model was found to have no room for. A result stays cut, so that later turns fit at once."""
-
-    def __init__(self) -> None:
-        self._kept: dict[tuple[NodePath, str], int] = {}  # how many characters of a result
-        self._without_attachments: set[tuple[NodePath, str]] = set()
-
-    def apply(self, request: ModelRequest) -> ModelRequest:
-        if not (self._kept or self._without_attachments):
-            return request
-        return replace(request, messages=tuple(self._as_cut(request.path, message) for message in request.messages))
-
-    def _as_cut(self, path: NodePath, message: Message) -> Message:
-        result = (path, message.tool_call_id)
-        if result in self._kept:
-            message = replace(message, content=clip(message.content, self._kept[result]))
-        if result in self._without_attachments and message.attachments:
-            note = f"[cut for lack of room: {', '.join(map(str, message.attachments))}]"
-            message = replace(message, content=f"{message.content}\n{note}", attachments=())
-        return message
-
-    def cut(self, request: ModelRequest, sizes: tuple[int, int] | None, cap: int | None, attempt: int) -> str:
-        """Cut results, oldest first, by what the limit and the request's size call for. Says what was cut."""
-        if sizes and (cap or 0) >= sizes[0]:
-            return ""
-        share = 0.9 * sizes[0] / sizes[1] if sizes and sizes[0] else 0.6
-        left = int(size(self.apply(request).messages, request.tools) * (1 - share**attempt))
-        characters = attachments = 0
-        for message in (message for message in request.messages if message.role == "tool"):
-            result = (request.path, message.tool_call_id)
-            if left > 0 and message.attachments and result not in self._without_attachments:
-                self._without_attachments.add(result)
-                attachments += len(message.attachments)
-                left -= size_of_pictures(message)
-            length = self._kept.get(result, len(message.content))
-            if left > 0 and length > 2 * SHORTEST:
-                self._kept[result] = max(SHORTEST, length - max(left, SHORTEST))
-                characters += length - self._kept[result]
-                left -= length - self._kept[result]
-        amounts = {"characters": characters, "attachments": attachments}
-        return " and ".join(f"{amount:,} {unit}" for unit, amount in amounts.items() if amount)
 
 
 def largest_part(request: ModelRequest, cap: int | None) -> str:

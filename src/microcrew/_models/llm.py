@@ -20,7 +20,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from microcrew import _sync
 from microcrew._messages import BAND, Charge, ModelRequest, NodePath, Reply, ToolSpec, Usage
 from microcrew._models import providers, transport
-from microcrew._models.conversation import AttachmentSupport, Cuts
+from microcrew._models.conversation import AttachmentSupport
+from microcrew._models.failures import Failure
 from microcrew._models.formats import Encoded, Format
 from microcrew._models.pacing import Limiter
 from microcrew._models.providers import COMPATIBLE, DEFAULT, PROVIDERS, Provider, Workaround, for_model, meant
@@ -288,10 +289,10 @@ class Endpoint:
         self.prices = Prices(llm, self.address)
 
         # What the run has found out about its conversations with this model.
-        self.cuts = Cuts()
         self.documents = AttachmentSupport(self.provider.reads_pdfs)
         self.encoded: defaultdict[NodePath, Encoded] = defaultdict(Encoded)  # of the agents that are between rounds
         self.sees: bool | None = None
+        self.too_large: dict[NodePath, tuple[int, Failure]] = {}  # Each agent's last refused size, and the refusal.
         self.stale: set[str] = set()  # signed reasoning that the service takes no more
         self.cached_tools: dict[NodePath, tuple[ToolSpec, ...]] = {}  # those that open an agent's cached prompt
 

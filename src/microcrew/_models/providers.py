@@ -118,6 +118,7 @@ class Provider:
     workarounds: tuple[Workaround, ...] = ()  # changes that every request needs
     temperature: float | None = None  # unless the user sets one
     max_tokens: int | None = None  # likewise
+    room: int = 0  # The bytes of the longest prompt that leaves room for a reply, if that is known.
     nested_effort: bool = False  # takes reasoning={"effort": ...} in the chat format
     strict_schemas: bool = False  # enforces a schema only if that is closed, and marked strict
     any_schema: bool = False  # enforces a schema whose root is not an object
@@ -192,6 +193,7 @@ _ROWS = (
         self_hosted=True,
         free=True,
         embedded=True,
+        room=19_000,  # Of its 8,192 tokens, its guidance takes 900 and a long reply 2,000.
         workarounds=(NO_EFFORT,),
         temperature=0,
         any_schema=True,

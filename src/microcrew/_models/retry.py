@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from microcrew._messages import UNREPORTED, Message, ModelRequest, Reply, ToolSpec, Usage
+from microcrew._messages import UNREPORTED, Message, ModelRequest, Reply, ToolSpec, Usage, size
 from microcrew._models import providers
 from microcrew._models.conversation import largest_part
 from microcrew._models.failures import Failure
@@ -149,7 +149,7 @@ class Retry:
             self._discarded += UNREPORTED
         return True
 
-    async def _after_failure(self, request: ModelRequest, failure: Failure) -> GaveUp | None:
+    async def _after_failure(self, request: ModelRequest, failure: Failure) -> Reply | GaveUp | None:
         endpoint, reason = self.endpoint, str(failure).rstrip(".")
         self._failed[failure.kind] += 1
         count = self._failed[failure.kind]
@@ -159,9 +159,12 @@ class Retry:
         self._start_over()
         if another_way := _another_way(endpoint, request, failure, count, self.has_fallback):
             self.emit(Retrying, endpoint.name, f"{reason}. {another_way}")
+        elif failure.kind == "overflow" and request.can_shrink and (room := _room_for(request, failure, endpoint)):
+            endpoint.too_large[request.path] = (size(request.messages, ()), failure)
+            return too_large(endpoint, room)
         elif count > min(RETRIES.get(failure.kind, 0), RETRIES_BEFORE_FALLBACK if self.has_fallback else math.inf):
             tries = f" ({count} tries)" if failure.kind in RETRIES else ""
-            next_step = advice(failure, endpoint, endpoint.cuts.apply(request), self.has_fallback)
+            next_step = advice(failure, endpoint, request, self.has_fallback)
             message = f"{endpoint.name} {reason}{tries}. {next_step}".rstrip() + endpoint.hint
             rest = (
                 max(failure.delay, 60)
@@ -207,6 +210,20 @@ class Retry:
         self.emit(Retrying, self.endpoint.name, f"{cause.rstrip('.')}. Going on {how}.")
 
 
+def too_large(endpoint: Endpoint, room: int) -> Reply:
+    """It is recorded as any reply is, so that a resumed run makes room at the same point."""
+    problem = "The conversation is too large for the model's window."
+    return Reply(Message("assistant"), Usage(), problem, endpoint.name, finish_reason="error", room=room)
+
+
+def _room_for(request: ModelRequest, failure: Failure, endpoint: Endpoint) -> int:
+    """How many bytes of prompt the model seems to take, with some left for its reply. 0 if no prompt would fit."""
+    limit, requested = failure.sizes or (3, 4)
+    if failure.sizes and (endpoint.llm.max_tokens or 0) >= limit:
+        return 0
+    return int(size(request.messages, request.tools) * min(limit / requested, 1) * 0.8)
+
+
 def with_discarded(reply: Reply, discarded: Usage) -> Reply:
     """A call that was sent again counts once, with all the tokens that were paid for."""
     if not discarded.requests:
@@ -223,10 +240,6 @@ def _another_way(endpoint: Endpoint, request: ModelRequest, failure: Failure, co
         return "Going on with the text of each PDF."
     if failure.kind == "no_vision" and not has_fallback and endpoint.documents.leave_out_of_results(request):
         return "Going on without the pictures that tools returned, since it can't see."
-    if failure.kind == "overflow" and (
-        cut := endpoint.cuts.cut(request, failure.sizes, endpoint.llm.max_tokens, count)
-    ):
-        return f"Trimmed {cut} from tool results, oldest first."
     return ""
 
 

@@ -18,14 +18,15 @@ TABLES = (
     " usage TEXT, attempt INTEGER, events INTEGER, ticket TEXT, opening TEXT, ending TEXT)",
     "CREATE TABLE calls (run TEXT, key TEXT, outcome TEXT, PRIMARY KEY (run, key))",
     "CREATE TABLE events (run TEXT, position INTEGER, event TEXT, PRIMARY KEY (run, position))",
-    "CREATE TABLE turns (id {serial}, crew TEXT, session TEXT, run TEXT, said TEXT, answer TEXT,"
+    "CREATE TABLE turns (id {serial}, crew TEXT, session TEXT, run TEXT, said TEXT, answer TEXT, detail TEXT,"
     " UNIQUE (crew, session, run))",
     "CREATE TABLE pieces (id TEXT PRIMARY KEY, text TEXT)",
     "CREATE TABLE uses (run TEXT, piece TEXT, PRIMARY KEY (run, piece)) {keys_only}",
     "CREATE TABLE claims (place {serial}, ticket TEXT UNIQUE, name TEXT, driver TEXT, since DOUBLE PRECISION,"
     " stop INTEGER)",
     "CREATE TABLE notes (key TEXT PRIMARY KEY, run TEXT, note TEXT, updated DOUBLE PRECISION)",
-    "CREATE INDEX runs_by_session ON runs (session)",
+    "CREATE INDEX runs_by_session ON runs (session, updated)",
+    "CREATE INDEX turns_by_session ON turns (crew, session, id)",
     "CREATE INDEX runs_running ON runs (crew) WHERE status = 'running'",
     "CREATE INDEX turns_by_run ON turns (run)",
     "CREATE INDEX uses_by_piece ON uses (piece)",

@@ -29,6 +29,14 @@ from microcrew._stores.runs import dump_usage
 from microcrew._values import DICT_KEY, SCALARS, TYPE_KEY, Codec, adapter, canonical, digest, jsonable
 from microcrew.errors import ConfigError, StoreError
 
+# From format 2 to format 3, in either database.
+FROM_FORMAT_2 = (
+    "ALTER TABLE turns ADD COLUMN detail TEXT",
+    "CREATE INDEX turns_by_session ON turns (crew, session, id)",
+    "DROP INDEX runs_by_session",
+    "CREATE INDEX runs_by_session ON runs (session, updated)",
+)
+
 # The tables of an SQLite store in format 1. They are converted in one transaction.
 
 _OLD_TABLES = ("runs", "calls", "events", "turns")
@@ -52,7 +60,7 @@ def set_aside(sql: Transaction, path: Path) -> None:
 def copy_over(sql: Transaction) -> None:
     for *listed, opening in sql.execute("SELECT id, crew, status, session, updated, opening FROM old_runs"):
         _copy_run(sql, listed, opening)
-    sql.execute("INSERT INTO turns SELECT * FROM old_turns")
+    sql.execute("INSERT INTO turns SELECT *, NULL FROM old_turns")
     for table in _OLD_TABLES:
         sql.execute(f"DROP TABLE old_{table}")
 

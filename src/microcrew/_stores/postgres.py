@@ -16,6 +16,7 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool
 
 from microcrew._stores.database import TABLES, VERSION, T, Transaction, check_version
+from microcrew._stores.migrations import FROM_FORMAT_2
 from microcrew.errors import StoreError
 
 PATIENCE = 60.0  # seconds to wait for a server that has gone away
@@ -91,6 +92,8 @@ class PostgreSQL:
         ((version,),) = sql.execute("SELECT version FROM format")
         check_version(self.name, version)
         if version < VERSION:
+            for statement in FROM_FORMAT_2:
+                sql.execute(statement)
             sql.execute("UPDATE format SET version = ?", VERSION)
         ((uptime,),) = sql.execute("SELECT now() - pg_postmaster_start_time()")
         self.outage = time.time() - uptime.total_seconds()

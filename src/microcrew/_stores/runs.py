@@ -152,6 +152,7 @@ class StoredRun:
             self._database.transact(work)
             self._packer.mark_saved()
             self._attempt, self._events = self._attempt + 1, 0
+            self.crew, self.session = crew, session
             self.opening = None  # it may hold a large table, and has been read
 
     def write(self, outcomes: dict[str, str | None], events: list[Event]) -> None:

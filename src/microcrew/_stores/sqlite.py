@@ -104,7 +104,7 @@ class SQLite:
             self.execute("BEGIN IMMEDIATE")
             if version == 1:
                 migrations.set_aside(self, Path(self.name))
-            for statement in TABLES if version < 2 else ():
+            for statement in TABLES if version < 2 else migrations.FROM_FORMAT_2:
                 self.execute(statement.format(serial="INTEGER PRIMARY KEY", keys_only="WITHOUT ROWID"))
             if version == 1:
                 migrations.copy_over(self)

@@ -8,21 +8,24 @@ import re
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self
 
+from microcrew._core.history import Turn
 from microcrew._messages import Usage
 from microcrew._stores.database import Database, Transaction, unpack
 from microcrew._stores.runs import AlreadyRunning, Claims, StoredRun, load_usage
 from microcrew._stores.sqlite import SQLite
+from microcrew._values import adapter, jsonable
 from microcrew.errors import StoreError, require
 from microcrew.events import Event, RunFinished, load_event
 
-MAX_TURNS = 20
 MAX_TURNS_IN_MEMORY = 10_000  # of all the sessions of a crew that has no store
+_TURNS_AT_ONCE = 16
 _EVENTS_AT_ONCE = 2000  # so that a long read keeps no writer waiting
 # One slash is enough, since `Path` drops the second.
 _ADDRESS = re.compile(r"^\W*postgres[\w+]*:[/\\]|\w\w://|\bpassword\s*=|^\s*(host|dbname)=\S+ \w+=", re.IGNORECASE)
@@ -187,25 +190,57 @@ class Store:
         self._database.transact(lambda sql: sql.execute(never_begun, cutoff))
         return deleted
 
-    def turns(self, crew: str, session: str) -> list[tuple[str, str]]:
-        """What was said and answered in a session's latest turns, oldest first."""
-        return self._read("SELECT said, answer FROM turns WHERE crew = ? AND session = ? ORDER BY id", crew, session)
+    def turns(self, crew: str, session: str) -> list[Turn]:
+        """A session's turns, oldest first. `crew` is the crew's name, which is "crew" unless it was given one."""
+        return list(self.latest_turns(crew, session))[::-1]
 
-    def add_turn(self, crew: str, session: str, run_id: str, said: str, answer: str) -> None:
+    def delete_session(self, crew: str, session: str) -> None:
+        """Forget a conversation: its turns, and its runs with all that they hold."""
+        for (run_id,) in self._read("SELECT id FROM runs WHERE session = ? AND crew = ?", session, crew):
+            self.delete(run_id)
+        statement = "DELETE FROM turns WHERE crew = ? AND session = ?"
+        self._database.transact(lambda sql: sql.execute(statement, crew, session))
+
+    def latest_turns(self, crew: str, session: str) -> Iterator[Turn]:
+        """Newest first, and read only as they are asked for."""
+        statement = (
+            "SELECT id, run, said, answer, detail FROM turns WHERE crew = ? AND session = ? AND id < ?"
+            " ORDER BY id DESC LIMIT ?"
+        )
+        before = 2**62
+        while rows := self._read(statement, crew, session, before, _TURNS_AT_ONCE):
+            for _, run_id, said, answer, detail in rows:
+                fields = {"run_id": run_id, "said": said, "answer": answer, **json.loads(detail or "{}")}
+                yield adapter(Turn).validate_python(fields) if detail else Turn(**fields)
+            before = rows[-1][0]
+
+    def add_turn(self, crew: str, session: str, turn: Turn) -> None:
         """A run has one turn, which keeps its place if the run ends again."""
+        rest = {name: getattr(turn, name) for name in ("status", "attachments", "calls", "compacted")}
+        detail = None if turn == Turn(turn.run_id, turn.said, turn.answer) else json.dumps(jsonable(rest))
 
         def work(sql: Transaction) -> None:
             sql.execute(
-                "INSERT INTO turns (crew, session, run, said, answer) VALUES (?, ?, ?, ?, ?)"
-                " ON CONFLICT (crew, session, run) DO UPDATE SET said = excluded.said, answer = excluded.answer",
-                *(crew, session, run_id, said, answer),
+                "INSERT INTO turns (crew, session, run, said, answer, detail) VALUES (?, ?, ?, ?, ?, ?)"
+                " ON CONFLICT (crew, session, run)"
+                " DO UPDATE SET said = excluded.said, answer = excluded.answer, detail = excluded.detail",
+                *(crew, session, turn.run_id, turn.said, turn.answer, detail),
             )
-            ids = sql.execute("SELECT id FROM turns WHERE crew = ? AND session = ? ORDER BY id", crew, session)
-            sql.execute_many("DELETE FROM turns WHERE id = ?", ids[:-MAX_TURNS])
             if not (self.path or self._address):
                 sql.execute("DELETE FROM turns WHERE id <= (SELECT max(id) FROM turns) - ?", MAX_TURNS_IN_MEMORY)
 
         self._database.transact(work)
+
+    def interrupted(self, crew: str, session: str) -> list[str]:
+        """The ids of a session's runs whose process has died."""
+
+        def work(sql: Transaction) -> list[str]:
+            # Few runs are running, and a session may have many, so the session is not part of the query.
+            rows = sql.execute(f"SELECT {_INFO} FROM {_RUNS} WHERE crew = ? AND status = 'running'", crew)
+            runs = [_info(sql, row) for row in rows if row[3] == session]
+            return [run.run_id for run in runs if run.status == "interrupted"]
+
+        return self._database.transact(work, writes=False)
 
     def note(self, key: str) -> Any:
         """What `keep_note` was last given for this key, or `None`."""

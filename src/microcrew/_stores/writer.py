@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 from microcrew import _sync
 from microcrew._core.calls import MISSING
+from microcrew._core.history import Turn
 from microcrew._core.journal import Unfinished
 from microcrew._stores import Store, StoredRun
 from microcrew.errors import NodeError, StoreError
@@ -104,7 +105,7 @@ class StoreWriter:
             except StoreError as error:
                 self._failure = error
 
-    async def end(self, event: RunFinished, turn: tuple[str, str, str, str, str] | None) -> None:
+    async def end(self, event: RunFinished, turn: Turn | None) -> None:
         """Write all that is left, the session's turn and the last event, even if this task is cancelled meanwhile."""
 
         def write() -> None:
@@ -112,8 +113,8 @@ class StoreWriter:
                 self._write()
                 if self._failure:
                     raise self._failure
-                if turn:
-                    self.store.add_turn(*turn)
+                if turn and self.run.crew and self.run.session is not None:
+                    self.store.add_turn(self.run.crew, self.run.session, turn)
                 self.run.end(event)
 
         await _sync.despite_cancel(_sync.start(write))

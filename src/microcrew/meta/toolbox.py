@@ -12,7 +12,7 @@ from typing import Any
 
 from microcrew import _sync
 from microcrew._core.calls import AskPerson, Function, RunFunction
-from microcrew._core.react import CompositeTool, use_tool
+from microcrew._core.react import use_tool
 from microcrew._core.scheduler import Scope
 from microcrew._files import write_whole
 from microcrew._messages import ToolCall, ToolResult, approves
@@ -20,7 +20,7 @@ from microcrew.errors import ConfigError, ToolError, require
 from microcrew.meta import sandbox
 from microcrew.meta.sandbox import NAME, Source, read_source
 from microcrew.meta.venv import PACKAGE, Venv
-from microcrew.tools import Tool, tool
+from microcrew.tools import CompositeTool, Tool, tool
 
 VERSION = 1
 HEADER = "# microcrew tool, format"

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence, Sized
 from typing import Any
 
 from microcrew._core.graph import Node
-from microcrew._core.react import delegate, react
+from microcrew._core.react import Conversation, delegate, react
 from microcrew._core.scheduler import Scope, Upstream
 from microcrew._messages import Message
 from microcrew.errors import ToolError
@@ -129,7 +129,11 @@ class _Toolmaker(Node):
         rules = Message("system", prompts.toolmaker(self.others, bool(workshop.box._runner.venv)))
         while not code or workshop.repairs[name] < workshop.max_repairs:
             workshop.repairs[name] += bool(code)
-            reply = await react(scope, [rules, Message("user", prompts.write(name, self.purpose, code, problem))], 1)
+            reply = await react(
+                scope,
+                Conversation(scope, [rules, Message("user", prompts.write(name, self.purpose, code, problem))]),
+                1,
+            )
             code = _code_in(reply, name)
             try:
                 source = read_source(code, name)

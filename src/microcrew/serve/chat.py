@@ -13,8 +13,7 @@ from sse_starlette import ServerSentEvent
 from starlette.exceptions import HTTPException
 
 from microcrew._attachments import Attachment
-from microcrew._core.context import as_messages, shortened
-from microcrew._messages import Message, NodePath
+from microcrew._messages import NodePath
 from microcrew.agent import Agent
 from microcrew.crew import Crew
 from microcrew.errors import GraphError
@@ -62,19 +61,17 @@ def chat_routes(service: Service) -> APIRouter:
     return routes
 
 
-def as_turns(messages: list[ChatMessage]) -> tuple[Message, ...]:
-    """A history as a session would keep it. A caller's instructions lead it, but never replace a backstory."""
-    rules, said, pairs = [], list[str](), []
-    for message in messages:
-        if message.role in ("system", "developer"):
-            rules.append(message.text)
-        elif message.role != "assistant":
-            said.append(message.text)
-        elif message.text:
-            pairs.append((shortened("\n\n".join(said)), shortened(_MARK.sub("", message.text))))
-            said = []
-    turns = (Message("user", shortened("\n\n".join(filter(None, rules)))), *as_messages(pairs))
-    return tuple(turn for turn in turns if turn.content)
+def as_history(messages: list[ChatMessage]) -> list[dict[str, str]]:
+    """A caller's instructions lead the history, but never replace a backstory."""
+    rules = [message.text for message in messages if message.role in ("system", "developer")]
+    answered = max((place + 1 for place, message in enumerate(messages) if message.role == "assistant"), default=0)
+    history = [{"role": "user", "content": "\n\n".join(filter(None, rules))}]
+    for message in messages[:answered]:
+        if message.role == "assistant":
+            history.append({"role": "assistant", "content": _MARK.sub("", message.text)})
+        elif message.role not in ("system", "developer"):
+            history.append({"role": "user", "content": message.text})
+    return [message for message in history if message["content"]]
 
 
 async def _order(service: Service, caller: Caller, messages: list[ChatMessage]) -> RunRequest:
@@ -89,7 +86,7 @@ async def _order(service: Service, caller: Caller, messages: list[ChatMessage]) 
     job = await service.ledger.find(mark[1]) if mark else None
     if mark and job and caller.owns(job) and any(question.id == mark[2] for question in job.questions):
         return RunRequest(earlier=job, answers={mark[2]: as_answer(said if attachments else latest[-1].text)})
-    return RunRequest({"message": said}, turns=as_turns(messages))
+    return RunRequest({"message": said}, history=as_history(messages))
 
 
 def _attachments(messages: list[ChatMessage]) -> list[Attachment]:

@@ -14,7 +14,6 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 
-from microcrew._messages import Message
 from microcrew._stores import AlreadyRunning
 from microcrew._values import jsonable
 from microcrew.errors import StoreError
@@ -68,7 +67,7 @@ class RunRequest:
     inputs: Mapping[str, Any] | None = None
     earlier: Job | None = None
     answers: Mapping[str, Any] = field(default_factory=dict)
-    turns: tuple[Message, ...] | None = None  # a history that the caller keeps, in place of the session's
+    history: list[dict[str, str]] | None = None  # One that the caller keeps, in place of the session's
     run_id: str | None = None  # the name for a new run
 
 

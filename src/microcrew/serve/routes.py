@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from microcrew._values import strict_json
 from microcrew.events import Event, ItemFinished, ModelFinished, NodeFinished, RunFinished, RunStarted, dump_event
-from microcrew.serve.chat import as_turns
+from microcrew.serve.chat import as_history
 from microcrew.serve.dispatch import Caller, RunRequest, Submission, digest
 from microcrew.serve.guard import KnownCaller
 from microcrew.serve.jobs import Job, event_stream, frame
@@ -71,7 +71,7 @@ def run_routes(service: Service) -> APIRouter:
             earlier = await find_earlier()
             _check_may_continue(earlier, session)
             _check_answers(earlier, body.answers)
-            return RunRequest(inputs, earlier, body.answers, as_turns(body.history) or None, body.run_id)
+            return RunRequest(inputs, earlier, body.answers, as_history(body.history) or None, body.run_id)
 
         earlier = await find_earlier()
         if not caller.key:  # or it may be the first sending that is running

@@ -116,7 +116,7 @@ class Service:
 
         run = self.crew.prepare_run(order.inputs, run_id=job.run_id, answers=order.answers, session=job.session)
         run.resume = order.earlier.result if order.earlier and not self.store else None
-        run.store, run.turns, run.verbose, run.on_event = self.store, order.turns, False, hear
+        run.store, run.history, run.verbose, run.on_event = self.store, order.history, False, hear
         run.on_question = lambda _: None  # nobody is at this terminal, so the run pauses
         run.on_result = None  # the crew's `last_result` is not a served run's
         self.ledger.live[job.run_id] = job

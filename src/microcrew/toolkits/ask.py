@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from microcrew._core.calls import AskPerson
-from microcrew._core.react import CompositeTool
 from microcrew._core.scheduler import Scope
+from microcrew.tools import CompositeTool
 
 _PARAMETERS = {"type": "object", "properties": {"question": {"type": "string"}}, "required": ["question"]}
 
