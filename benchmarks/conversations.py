@@ -1,25 +1,31 @@
 """Whether the service holds 200 conversations at once, with no error and flat memory.
 
     python benchmarks/conversations.py [--store] [--waves 20]
+    python benchmarks/conversations.py --growth
 
 Each wave is 200 new conversations of three messages: a request, the answer to the agent's question, and a follow-up.
 Every reply is checked against its own conversation. The model is a stand-in on loopback that answers only once all
 200 are waiting for it, so a wave can't end unless they really are in flight together.
+
+--growth measures the CPU time of one message instead, in an SQLite store whose every run is of that same session.
 """
 
 import argparse
 import asyncio
+import sqlite3
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 import aiohttp
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
+from microcrew.serve import create_app
 from tests.model_server import ModelServer, tool_call
-from tests.serve.serving import process
+from tests.serve.serving import crew_of, process, say, served
 
 AT_ONCE = 200
 SERVER = """
@@ -43,8 +49,8 @@ async def model(request):
 
 async def talk(http: aiohttp.ClientSession, name: str) -> int:
     """How many of a conversation's replies were wrong."""
-    wrong = 0
-    for query, right in ((name, f"Where, {name}?"), (f"at {name}", f"{name}|at {name}"), ("bye", f"{name}|bye")):
+    wrong, said = 0, f"{name}|at {name}"
+    for query, right in ((name, f"Where, {name}?"), (f"at {name}", said), ("bye", f"{said}|bye")):
         async with http.post("/agent", json={"session_id": name, "query": query}) as reply:
             wrong += (await reply.json()).get("response") != right
     return wrong
@@ -64,11 +70,36 @@ async def measure(url: str, server: psutil.Process, stand_in: ModelServer, waves
     return not wrong and growth < 0.05
 
 
+def cost_of_a_message(runs: int) -> float:
+    """Milliseconds of CPU, the client's included. The earlier runs are copies of one, each with a note."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "runs.db")
+        with served(create_app(crew_of(lambda _: "Hello", store=path))) as http:
+            say(http, "first")
+            with closing(sqlite3.connect(path)) as db, db:
+                db.execute(
+                    "WITH RECURSIVE copy(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copy WHERE n < ?)"
+                    " INSERT INTO runs SELECT 'copy ' || n, crew, 'done', session, updated - n, usage, attempt, 0,"
+                    " NULL, opening, ending FROM copy, (SELECT * FROM runs LIMIT 1)",
+                    [runs],
+                )
+                db.execute("INSERT INTO notes SELECT id, id, 'null', updated FROM runs")
+            started = time.process_time()
+            for number in range(50):
+                say(http, f"message {number}")
+            return (time.process_time() - started) / 50 * 1000
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--store", action="store_true", help="keep the runs in a file")
     parser.add_argument("--waves", type=int, default=20)
+    parser.add_argument("--growth", action="store_true")
     args = parser.parse_args()
+    if args.growth:
+        for runs in (1_000, 100_000):
+            print(f"{runs:,} runs: {cost_of_a_message(runs):.1f} ms a message")
+        return
     with (
         tempfile.TemporaryDirectory() as folder,
         ModelServer(model) as stand_in,

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextvars
 import json
 import re
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from microcrew._attachments import Attachment
@@ -12,9 +14,10 @@ from microcrew._core import prompts
 from microcrew._core.calls import AskPerson, RunTool
 from microcrew._core.graph import Node
 from microcrew._core.scheduler import Scope, Upstream
+from microcrew._messages import Question, approves, changes_in, name_in_session
 from microcrew._models import transport
 from microcrew._sync import call_id
-from microcrew._values import as_text, clip, is_secret, jsonable, with_attachments
+from microcrew._values import as_text, clip, digest, is_secret, jsonable, with_attachments
 from microcrew.errors import ConfigError, NodeError, describe, require
 from microcrew.events import ToolStarted
 from microcrew.tools import Tool
@@ -64,16 +67,21 @@ class Remote(Node):
         return {"timeout": self.timeout}
 
     async def execute(self, scope: Scope, upstream: Upstream) -> Any:
-        history = [{"role": turn.role, "content": turn.content} for turn in scope.group.turns]
-        run = await self._call(scope, 1, {"inputs": jsonable(_inputs(scope, upstream)), "history": history})
+        turns = scope.group.histories.get(name_in_session(scope.path), scope.group.turns)
+        history = [{"role": turn.role, "content": turn.content} for turn in turns]
+        marks = _marks(scope, history)
+        run = await self._call(scope, 1, {"inputs": jsonable(_inputs(scope, upstream)), "history": history, **marks})
         calls = 1
         while run["status"] == "paused":
             question, calls = run["questions"][0], calls + 1
+            ask = _AskRemote(scope.path, question["text"], question["approval"], scope.group.row, remote=question)
             async with scope.slot.lent():
-                answer = await scope.perform(
-                    AskPerson(scope.path, question["text"], question["approval"], scope.group.row)
-                )
-            run = await self._call(scope, calls, {"run_id": run["run_id"], "answers": {question["id"]: answer}})
+                answer: Any = await scope.perform(ask)
+            with suppress(ValueError):
+                if question.get("tool") and (changes := changes_in(json.loads(answer))) is not None:
+                    answer = {"question": question["id"], "arguments": changes}
+            body = {"run_id": run["run_id"], "answers": {question["id"]: answer}, **marks}
+            run = await self._call(scope, calls, body)
         return with_attachments(run["output"])
 
     async def _call(self, scope: Scope, number: int, body: dict[str, Any]) -> Any:
@@ -90,6 +98,8 @@ class Remote(Node):
 
         tls = transport.trusted() if self.url.startswith("https") else True
         headers = self._headers() | {"Idempotency-Key": call_id()}  # A resumed call goes on with the remote run.
+        body = dict(body)
+        headers["Microcrew-Marks"] = body.pop("marks", "")
         try:
             # A connection for each call: a kept one that the other side has closed would fail it for nothing.
             async with (
@@ -106,7 +116,9 @@ class Remote(Node):
     async def _send_by_a2a(self, body: dict[str, Any]) -> Any:
         from microcrew._a2a import send
 
-        said = list(body["answers"].values()) if "answers" in body else _as_one_message(body)
+        answers = body.get("answers", {}).items()  # Only a served crew gives its questions ids.
+        said = [f"yes {name}" if name and approves(answer) else answer for name, answer in answers]
+        said = said or _as_one_message(body)
         try:
             return await send(self.url, self._headers(), said, body.get("run_id", {}))
         except NodeError as error:
@@ -134,6 +146,29 @@ class Remote(Node):
 
     def _safe(self, said: Any) -> str:
         return clip(as_text(said).replace(self._token, "***") if self._token else as_text(said), 1000)
+
+
+@dataclass(eq=False)
+class _AskRemote(AskPerson):
+    """The remote run's question, under an id of this run's."""
+
+    remote: dict[str, Any] = field(default_factory=dict)
+
+    def question(self, question_id: str) -> Question:
+        fields = {
+            name: self.remote[name] for name in ("tool", "arguments", "in_doubt", "item") if self.remote.get(name)
+        }
+        return replace(super().question(question_id), **fields)
+
+
+def _marks(scope: Scope, history: list[dict[str, str]]) -> dict[str, str]:
+    """Names for the conversation before and after this turn, by which the remote crew finds its own earlier calls."""
+    options, start = scope.context.options, scope.context.options.start
+    runs_once = not scope.group.depth and all(isinstance(part, str) for part in scope.path)
+    if not (start.session and start.salt and runs_once):  # A run from before 0.3 has no salt, and must keep its keys.
+        return {}
+    before = digest([start.session, scope.path, start.last_turn, history[:-2]])
+    return {"marks": f"{before}/{digest([start.session, scope.path, options.run_id, history])}"}
 
 
 def _inputs(scope: Scope, upstream: Upstream) -> dict[str, Any]:

@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from microcrew.serve import create_app, jobs, service
+from microcrew.serve import create_app, registry, service
 from tests.serve.serving import served
 
 
@@ -20,6 +20,6 @@ def store(request, tmp_path):
 @pytest.fixture
 def brisk(monkeypatch):
     """Replicas look at the store more often than they do in use."""
-    monkeypatch.setattr(jobs, "POLL", 0.02)
+    monkeypatch.setattr(registry, "POLL", 0.02)
     monkeypatch.setattr(service, "POLL", 0.02)
     monkeypatch.setattr(service, "SWEEP", 0.1)

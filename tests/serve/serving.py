@@ -101,6 +101,22 @@ def booking(**settings):
     return crew_of(reply, [ask_user, book], **settings), booked
 
 
+def refunding(*amounts, **settings):
+    """Asks for approval of each refund in turn, whatever it is told."""
+    paid = []
+
+    @tool(approve=True)
+    def refund(euros: int) -> str:
+        paid.append(euros)
+        return f"Refunded {euros}"
+
+    def reply(request):
+        made = sum(message.role == "tool" for message in request.messages)
+        return call("refund", euros=amounts[made]) if made < len(amounts) else "Finished."
+
+    return crew_of(reply, refund, **settings), paid
+
+
 class Gate:
     """A crew whose runs are held until it opens."""
 

@@ -3,8 +3,9 @@ import pytest
 
 from microcrew import Agent, Crew, ModelError, When
 from microcrew.serve import service
+from microcrew.toolkits import ask_user
 from tests.model_server import ModelServer, Raw
-from tests.serve.serving import Gate, booking, crew_of, eventually, recall
+from tests.serve.serving import Gate, Refunds, booking, crew_of, eventually, recall
 
 both_ways = pytest.mark.parametrize("stream", [False, True])
 
@@ -63,7 +64,7 @@ def test_questions_and_approvals_work_and_two_chats_that_read_alike_stay_apart(s
         assert chat(client, history, city, stream).startswith(f'Allow book with {{"city": "{city}"}}? (yes/no)')
     assert "refused" in chat(client, yours, "no", stream)
     assert chat(client, mine, "yes", stream) == "Booked Oslo" and booked == ["Oslo"]
-    assert chat(client, mine, "thanks", stream).startswith("book|Which city?|Oslo|Allow")
+    assert chat(client, mine, "thanks", stream) == "book||Oslo||Booked Oslo|Booked Oslo|thanks"
 
 
 def test_an_edited_answer_is_not_taken_for_the_answer_to_a_later_question(serve):
@@ -122,3 +123,36 @@ def test_the_listed_model_can_be_retrieved(serve):
     assert client.models.retrieve("team/helper") == client.models.list().data[0]
     with pytest.raises(openai.NotFoundError, match="team/helper"):
         client.models.retrieve("another")
+
+
+@both_ways
+def test_an_agent_remembers_its_calls_but_a_branch_of_the_chat_does_not_see_the_other(serve, store, stream):
+    client = connect(serve(Refunds(store=store).crew))
+    history = [user("earlier"), {"role": "assistant", "content": "elsewhere"}]
+    chat(client, history, "refund", stream)
+    branch = list(history)
+    assert chat(client, history, "and?", stream) == "earlier|elsewhere|refund||Refunded.|Refunded.|and?"
+    assert chat(client, branch, "or?", stream) == "earlier|elsewhere|refund|Refunded.|or?"
+
+
+def test_two_chats_that_read_alike_never_get_each_others_calls(serve):
+    client, chats = connect(serve(Refunds().crew)), [[], []]
+    for history in chats:
+        chat(client, history, "refund")
+    assert [chat(client, history, "and?") for history in chats] == ["refund|Refunded.|and?"] * 2
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "chore",
+    [
+        "### Task:\nName this chat.\n### Chat History:\n<chat_history>\nUSER: refund\n</chat_history>",
+        "### Task:\nGenerate 1-3 tags for the chat history.\nUSER: refund",
+        "Provide a concise, short title for the conversation.\nUser: refund",
+    ],
+)
+def test_a_front_ends_chore_gets_the_model_alone(serve, chore, stream):
+    crew = crew_of(lambda request: f"{len(request.tools)} tools", ask_user)
+    client = connect(serve(crew))
+    assert chat(client, [], chore, stream) == "0 tools"
+    assert chat(client, [], "### Task:\nRespond to the user query.\n<context>x</context>", stream) == "1 tools"

@@ -3,7 +3,7 @@ import json
 import pytest
 from fastapi.testclient import TestClient
 
-from microcrew import ConfigError
+from microcrew import ConfigError, __version__
 from microcrew.serve import create_app
 from microcrew.serve import serve as serve_forever
 from tests.serve.serving import crew_of, listening, recall, served
@@ -87,3 +87,10 @@ def test_text_arrives_as_it_was_sent(http):
     body = json.dumps({"query": text}, ensure_ascii=False).encode("utf-8-sig")
     assert http.post("/agent", content=body, headers=JSON).json()["response"] == text
     assert http.post("/agent", content=b'{"query": "cut \\ud83d"}', headers=JSON).json()["response"] == "cut \ufffd"
+
+
+def test_the_api_has_the_packages_version_and_the_card_follows_a_proxy_with_tls(serve):
+    http = serve(crew_of(recall))
+    assert http.get("/openapi.json").json()["info"]["version"] == __version__
+    card = http.get("/.well-known/agent-card.json", headers={"Forwarded": "proto=https"}).json()
+    assert card["supportedInterfaces"][0]["url"].startswith("https://")

@@ -2,19 +2,20 @@
 
 import asyncio
 import io
+import random
 import socket
 
 import pytest
-from fastapi import FastAPI
+from fastapi import FastAPI, Response
 from PIL import Image
 from playwright.sync_api import expect
 
-from microcrew import Agent, Attachment, Crew, Map, step, tool
+from microcrew import Agent, Attachment, Crew, Map, ModelError, step, tool
 from microcrew.serve import create_app
 from microcrew.testing import ScriptedLLM, call
 from tests.browser import page  # noqa: F401
 from tests.serve.half_spoken import HalfSpoken
-from tests.serve.serving import Gate, Refunds, booking, crew_of, eventually, recall, served
+from tests.serve.serving import Gate, Refunds, booking, crew_of, eventually, recall, refunding, served
 
 # ruff: noqa: F811
 
@@ -152,13 +153,142 @@ def test_the_page_waits_for_a_service_that_restarts(page, tmp_path):
     assert booked == ["Oslo"]
 
 
-def test_a_refused_message_is_explained(serve, page):
-    with Crew(llm=ScriptedLLM([])) as crew:
+def png(side=30):
+    picture = io.BytesIO()
+    Image.frombytes("RGB", (side, side), random.Random(0).randbytes(side * side * 3)).save(picture, "PNG")
+    return picture.getvalue()
+
+
+def test_a_double_click_approves_one_refund(serve, page):
+    crew, paid = refunding(5, 9000)
+    page.goto(serve(crew).url)
+    send(page, "refund")
+    page.get_by_role("button", name="Approve").hover()
+    expect(page.get_by_role("button", name="Approve")).to_be_enabled()
+    page.mouse.down()
+    page.mouse.up()
+    expect(replies(page).last).to_contain_text("9000")
+    box = page.get_by_role("button", name="Approve").bounding_box()
+    page.mouse.move(box["x"] + 9, box["y"] + 9)
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    press(page, "Refuse")
+    expect(page.locator(".calls li")).to_have_text(['donerefund{"euros":5}', 'refusedrefund{"euros":9000}'])
+    assert paid == [5]
+
+
+def test_a_tool_that_fails_is_shown_as_failed(serve, page):
+    def look_up() -> str:
+        raise KeyError("order")
+
+    page.goto(serve(crew_of([call("look_up"), "Sorry."], look_up)).url)
+    send(page, "Where is it?")
+    expect(replies(page)).to_have_text("Sorry.")
+    expect(page.locator(".calls li")).to_have_text(["failedlook_up{}"])
+
+
+def test_a_change_of_user_in_an_open_tab_mixes_nothing(serve, page):
+    crew = crew_of(recall)
+    url = serve(crew, identify=lambda request: request.cookies.get("user")).url
+    page.context.add_cookies([{"name": "user", "value": "ada", "url": url}])
+    page.goto(url)
+    send(page, "I am ada")
+    expect(replies(page)).to_have_text(["I am ada"])
+    page.context.add_cookies([{"name": "user", "value": "bob", "url": url}])
+    with page.expect_navigation():
+        send(page, "meant for ada's chat")
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    send(page, "I am bob")
+    expect(replies(page)).to_have_text(["I am bob"])
+    assert "ada" not in page.locator("body").inner_text() and len(crew.llm.requests) == 2
+
+
+def test_after_stop_the_page_and_the_agent_know_what_was_done(serve, page, store):
+    shop = Refunds(store=store)
+    shop.open = False
+    page.goto(serve(shop.crew).url)
+    send(page, "refund")
+    eventually(lambda: shop.held)
+    press(page, "Stop")
+    expect(replies(page).last).to_have_text("The run was cancelled.")
+    expect(page.locator(".calls li")).to_have_text(["donerefund{}"])
+    send(page, "Did it work?")
+    expect(replies(page).last).to_contain_text("Refunded.")
+
+
+def test_each_input_has_a_field_and_a_picture_can_be_attached(serve, page):
+    with Crew(llm=ScriptedLLM(["A poem.", "Another."])) as crew:
         Agent("Poet", "", "Write about {topic}.")
     page.goto(serve(crew).url)
-    send(page, "Hello")
-    expect(replies(page)).to_contain_text("topic")
+    page.get_by_label("topic").fill("the sea")
+    press(page, "Send")
+    expect(replies(page)).to_have_text("A poem.")
+    page.locator("#files").set_input_files({"name": "wave.png", "mimeType": "image/png", "buffer": png()})
+    expect(page.get_by_role("button", name="wave.png")).to_be_visible()
+    send(page, "Like this")
+    expect(replies(page).last).to_have_text("Another.")
+    first, second = crew.llm.requests
+    assert first.prompt == "Write about the sea." and second.messages[-1].attachments[0].data == png()
+
+
+def test_a_silent_connection_and_a_500_lose_neither_the_approval_nor_the_answer(serve, page):
+    crew, paid = refunding(5)
+    app, faults = create_app(crew), {}
+
+    async def faulty(scope, receive, send):
+        fault = faults.pop(scope.get("path", "").rpartition("/")[2], None)
+        if fault == "silence":
+            await send({"type": "http.response.start", "status": 200, "headers": []})
+            while (await receive())["type"] != "http.disconnect":
+                pass
+        else:
+            await (Response(status_code=fault) if fault else app)(scope, receive, send)
+
+    with served(faulty) as http:
+        page.goto(http.url)
+        send(page, "refund")
+        expect(replies(page)).to_contain_text("needs your approval")
+        (run_id,) = page.evaluate("JSON.parse(sessionStorage['microcrew /']).turns.map(turn => turn.run)")
+        faults.update({"answers": 500, "events": "silence", run_id: 500})
+        press(page, "Approve")
+        expect(replies(page).last).to_have_text("Finished.")
+    assert (paid, faults) == ([5], {})
+
+
+def test_a_large_picture_outlives_a_reload_and_earlier_conversations_are_listed(serve, page, store):
+    with Crew(store=store) as crew:
+        step(lambda *, message: Attachment(png(1300)) if message == "Draw" else message, name="draw")
+    page.goto(serve(crew, identify=lambda request: request.headers.get("authorization")).url)
+    sign_in(page, "ada")
     expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    send(page, "Draw")
+    for _ in range(2):
+        expect(page.locator(".reply img")).to_have_js_property("naturalWidth", 1300)
+        page.reload()
+    for user, listed in (("bob", []), ("ada", ["Draw"])):
+        press(page, "Sign out")
+        sign_in(page, user)
+        expect(page.get_by_role("button", name="Send")).to_be_enabled()
+        expect(page.locator("option")).to_have_text(["Earlier conversations", *listed])
+        expect(replies(page)).to_have_count(0)
+    page.get_by_label("Earlier conversations").select_option(label="Draw")
+    expect(page.locator(".reply img")).to_have_js_property("naturalWidth", 1300)
+
+
+def test_two_final_agents_streamed_markdown_and_errors_are_readable(serve, page):
+    with HalfSpoken("**Bold** first", " and more.") as model:
+        with Crew() as crew:
+            Agent("Poet", "", "{message}", llm=model.llm)
+            Agent("Critic", "", "{message}", llm=ScriptedLLM(["*Fine*", ModelError("No credit. Set llm= to another.")]))
+        page.goto(serve(crew).url)
+        send(page, "Go")
+        expect(page.locator(".reply strong")).to_have_text("Bold")
+        model.go_on.set()
+        expect(page.locator(".reply h2")).to_have_text(["Poet", "Critic"])
+        expect(page.locator(".reply em")).to_have_text("Fine")
+        send(page, "Again")
+        expect(replies(page).last).to_contain_text("Something went wrong")
+        expect(replies(page).last).not_to_contain_text("llm=")
 
 
 def test_the_page_asks_for_the_token_once(serve, page):
@@ -207,16 +337,6 @@ def test_text_stays_text_and_nothing_is_loaded_from_elsewhere(serve, page):
     expect(page.locator("img, i, main script, a[href^=javascript]")).to_have_count(0)
     assert page.evaluate("window.ran") is None
     assert [address for address in requested if not address.startswith(url)] == []
-
-
-def test_a_picture_in_the_output_is_shown(serve, page):
-    picture = io.BytesIO()
-    Image.new("RGB", (30, 20)).save(picture, "PNG")
-    with Crew() as crew:
-        step(lambda: Attachment(picture.getvalue()), name="draw")
-    page.goto(serve(crew).url)
-    send(page, "Draw")
-    expect(page.locator(".reply img")).to_have_js_property("naturalWidth", 30)
 
 
 def test_on_a_dark_phone_a_long_answer_fits_and_ends_in_view(serve, page):

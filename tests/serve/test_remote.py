@@ -7,7 +7,7 @@ from microcrew import Agent, ConfigError, Crew, Map, ModelError, Remote, RunErro
 from microcrew.serve import service
 from microcrew.testing import ScriptedLLM, call
 from tests.model_server import ModelServer, Raw
-from tests.serve.serving import Gate, booking, crew_of, eventually, listening, recall, say
+from tests.serve.serving import Gate, Refunds, booking, crew_of, eventually, listening, recall, refunding, say
 from tests.temporal.cluster import dev_server, worker_thread
 
 
@@ -89,7 +89,7 @@ def test_a_callback_within_a_conversation_neither_waits_nor_joins_it(serve, stor
 
     http = serve(crew_of(reply, Remote("B", serve(calling(place[1])).url), store=store), place)
     assert say(http, "ask") == "styled"
-    assert say(http, "next") == "ask|styled|next"
+    assert say(http, "next") == "ask||styled|styled|next"
 
 
 def test_another_services_message_is_no_answer_to_the_users_question(serve, store):
@@ -169,3 +169,38 @@ def test_on_temporal_a_failed_call_is_made_again_and_questions_come_through(serv
         far.llm = booking()[0].llm
         assert crew.run(run_id="trip", engine=engine).output == "Booked Oslo"
     assert booked == ["Oslo"]
+
+
+both_protocols = pytest.mark.parametrize("protocol", ["microcrew", "a2a"])
+
+
+@both_protocols
+def test_a_resume_goes_on_with_the_remote_run(serve, store, protocol):
+    shop = Refunds(store=store)
+    shop.failures = 1
+    with Crew("caller", verbose=False) as crew:
+        Remote("Far", serve(shop.crew).url, protocol=protocol)
+    with pytest.raises(RunError, match="no credit") as failure:
+        crew.run("refund")
+    assert (crew.run(resume=failure.value.result).output, shop.refunded) == ("Refunded.", [1])
+
+
+@both_protocols
+def test_approvals_in_a_row_come_with_their_arguments_and_can_be_edited(serve, protocol):
+    far, paid = refunding(5, 6, 9000)
+
+    def decide(question):
+        return question.arguments["euros"] < 100 or question.edit(euros=20)
+
+    with Crew("caller", verbose=False, on_question=decide) as crew:
+        Remote("Far", serve(far).url, protocol=protocol)
+    assert (crew.run("refund").output, paid) == ("Finished.", [5, 6, 20])
+
+
+def test_in_a_session_the_remote_agent_remembers_its_calls_and_what_the_user_was_told(serve, store):
+    url = serve(Refunds(store=store).crew).url
+    with Crew("caller", verbose=False) as crew:
+        Remote("Far", url) >> step(lambda text: text.upper(), name="shout")
+    crew.run("refund", session="s")
+    assert crew.run("and?", session="s")["Far"].output == "refund||Refunded.|REFUNDED.|and?"
+    assert crew.run("and?", session="t")["Far"].output == "and?"

@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -13,6 +14,7 @@ import pytest
 
 from microcrew import Store
 from microcrew.serve import create_app
+from microcrew.testing import call
 from tests.serve.serving import Gate, Refunds, crew_of, events_of, eventually, recall, say, served
 
 pytestmark = pytest.mark.usefixtures("brisk")
@@ -43,14 +45,8 @@ def test_a_sessions_messages_are_taken_in_order_of_arrival_on_either(serve, plac
         assert [reply.result() for reply in replies] == gate.prepared == messages
 
 
-@pytest.mark.parametrize(
-    ("path", "body"),
-    [
-        ("/agent", {"session_id": "s", "query": "refund"}),
-        ("/v1/chat/completions", {"messages": [{"role": "user", "content": "refund"}]}),
-    ],
-)
-def test_a_message_sent_to_the_other_while_one_is_at_work_on_it_is_done_once(serve, place, path, body):
+def test_a_message_sent_to_the_other_while_one_is_at_work_on_it_is_done_once(serve, place):
+    path, body = "/agent", {"session_id": "s", "query": "refund"}
     shop = Refunds(store=place)
     shop.open = False
     with ThreadPoolExecutor() as pool:
@@ -160,3 +156,48 @@ def test_many_users_lose_nothing_when_a_replica_is_killed(postgres):
     script = Path(__file__).parents[2] / "benchmarks" / "replicas.py"
     ran = subprocess.run([sys.executable, script, "--users", "20", "--store", postgres], capture_output=True, text=True)
     assert ran.returncode == 0, ran.stdout + ran.stderr
+
+
+def test_two_clients_who_wait_for_the_same_chat_have_two_runs_on_any_replica(serve, place):
+    shop = Refunds(store=place)
+    shop.open = False
+    body = {"messages": [{"role": "user", "content": "refund"}]}
+    with ThreadPoolExecutor() as pool:
+        replies = [pool.submit(serve(shop.crew).post, "/v1/chat/completions", json=body) for _ in range(2)]
+        eventually(lambda: len(shop.held) == 2)
+        shop.open = True
+        assert len({reply.result().json()["id"] for reply in replies}) == 2
+
+
+@pytest.mark.parametrize("deps", [None, lambda request: {"unused": 1}])
+def test_a_run_that_a_stop_cuts_short_goes_on_at_any_later_start(tmp_path, monkeypatch, deps):
+    monkeypatch.setattr("microcrew.serve.service.GRACE", 0.2)
+    monkeypatch.setattr("microcrew.serve.registry.TAKEOVER_WITHIN", 0)
+    shop = Refunds(store=tmp_path / "runs.db")
+    shop.open = False
+    with served(create_app(shop.crew, deps=deps)) as http:
+        http.post("/runs", json={"inputs": "refund", "run_id": "run"})
+        eventually(lambda: shop.held)
+    shop.open = True
+    with served(create_app(shop.crew, deps=deps)) as http:
+        assert (events_of(http, "run")[-1]["output"], shop.refunded) == ("Refunded.", [1])
+
+
+def test_no_queued_tool_starts_while_the_store_is_away(serve, tmp_path):
+    started, go_on = [], threading.Event()
+
+    def pay(number: int) -> str:
+        started.append(number)
+        go_on.wait()
+        return "paid"
+
+    calls = [call("pay", number=number) for number in range(6)]
+    http = serve(crew_of([calls, "Finished."], pay, store=tmp_path / "runs.db", max_concurrency=1))
+    http.post("/runs", json={"inputs": "pay", "run_id": "run"})
+    eventually(lambda: len(started) == 2)
+    with closing(sqlite3.connect(tmp_path / "runs.db", isolation_level=None)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        go_on.set()
+        time.sleep(0.3)
+        assert len(started) == 2
+    assert events_of(http, "run")[-1]["output"] == "Finished."

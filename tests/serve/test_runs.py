@@ -6,7 +6,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 
 from microcrew import Agent, Crew, step
-from microcrew.serve import create_app, jobs, service
+from microcrew.serve import create_app, registry, service
 from microcrew.testing import ScriptedLLM
 from tests.serve.serving import Gate, booking, crew_of, eventually, recall, say, served
 
@@ -32,7 +32,7 @@ def test_a_run_is_started_followed_and_read_back(serve, store):
 
 
 def test_events_come_while_the_run_goes_on_and_leaving_them_does_not_stop_it(serve, monkeypatch):
-    monkeypatch.setattr(jobs, "QUIET", 0.02)
+    monkeypatch.setattr(registry, "QUIET", 0.02)
     gate = Gate()
     http = serve(gate.crew)
     run = http.post("/runs", json={"inputs": "go"}).json()
@@ -85,7 +85,7 @@ def test_cancelling_a_paused_run_withdraws_its_question(serve, store):
     run = http.post("/agent", json={"session_id": "s", "query": "book"}).json()["run_id"]
     http.post(f"/runs/{run}/cancel")
     assert http.get(f"/runs/{run}").json()["status"] == "cancelled"
-    assert say(http, "hello") == "hello"
+    assert say(http, "hello").endswith("stopped before it was finished.]|hello")
 
 
 def test_runs_past_the_limit_are_refused_until_one_ends(serve, monkeypatch):

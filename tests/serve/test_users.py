@@ -3,8 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from microcrew import Input, Store
+from microcrew import Input, Store, tool
 from microcrew.testing import call
+from microcrew.toolkits import Files, Tasks
 from tests.serve.serving import booking, client, crew_of, events_of, process, recall, say
 
 ADA, BOB = {"X-User": "ada"}, {"X-User": "bob"}
@@ -128,3 +129,48 @@ def test_the_command_takes_the_function_by_its_name(tmp_path, name):
     with process("-m", "microcrew", "serve", "app.py", "--port", "0", "--identify", name, cwd=tmp_path) as (_, http):
         assert http.post("/agent", json={"query": "hi"}).status_code == 401
         assert http.post("/agent", json={"query": "hi"}, headers=ADA).json()["response"] == "ada"
+
+
+@pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.parametrize(
+    ("kit", "write", "read"),
+    [
+        (Tasks, call("add_task", title="oncologist"), call("list_tasks")),
+        (Files, call("write_file", path="oncologist", text="x"), call("list_files")),
+    ],
+)
+def test_a_toolkit_keeps_users_apart_unless_it_is_shared(serve, tmp_path, kit, write, read, shared):
+    def reply(request):
+        last = request.messages[-1]
+        return last.content if last.role == "tool" else write if last.content == "write" else read
+
+    http = serve(crew_of(reply, kit(tmp_path / "data", shared=shared)), identify=by_header)
+    with client(http.url, headers=ADA) as ada, client(http.url, headers={"X-User": "../Ada"}) as other:
+        say(ada, "write")
+        assert ["oncologist" in say(user, "read") for user in (ada, other)] == [True, shared]
+
+
+def test_what_a_tool_trusts_comes_from_deps_and_from_no_request_or_edit(serve, store):
+    @tool(approve=True)
+    def pay(euros: int, user: Input[str], role: Input[str], note: Input[str] = "") -> str:
+        return f"{euros} for {user} as {role} {note}"
+
+    async def deps(request):
+        return {"role": f"guest of {request.headers['x-user']}"}
+
+    def reply(request):
+        return request.messages[-1].content if request.messages[-1].role == "tool" else call("pay", euros=5)
+
+    http = serve(crew_of(reply, pay, store=store), identify=by_header, deps=deps, inputs=["note"])
+    http.headers.update(BOB)
+    refused = http.post("/runs", json={"inputs": {"message": "x", "role": "admin"}})
+    assert refused.status_code == 422 and "'role'" in refused.text
+    run = http.post("/runs?wait=1", json={"inputs": {"message": "x", "note": "hi"}}).json()
+    question = run["questions"][0]["id"]
+
+    def edit(**arguments):
+        answers = {question: {"question": question, "arguments": arguments}}
+        return http.post(f"/runs/{run['run_id']}/answers?wait=1", json={"answers": answers})
+
+    assert edit(user="ada").status_code == 422
+    assert edit(euros=2).json()["output"].endswith("2 for bob as guest of bob hi")

@@ -69,6 +69,7 @@ class Store:
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         self._address = str(path) if is_address(path) else None
         self.path = None if path is None or self._address else Path(path).expanduser().resolve()
+        self.suspended: set[str] = set()  # For the service: the runs that a cancel leaves unfinished, to be taken over.
         self._opening = threading.Lock()
         self._open()
 
@@ -233,12 +234,30 @@ class Store:
 
     def interrupted(self, crew: str, session: str) -> list[str]:
         """The ids of a session's runs whose process has died."""
+        # Few runs are running, and a session may have many, so the session is not part of the query.
+        return [run.run_id for run in self._interrupted(crew, "true") if run.session == session]
+
+    def orphans(self, crew: str, since: float) -> list[str]:
+        """For the service: its runs whose process has died, if they began after that time or were suspended."""
+        noted = "EXISTS (SELECT 1 FROM notes WHERE run = runs.id AND (runs.updated > ? OR key = 'suspended ' || run))"
+        return [run.run_id for run in self._interrupted(crew, noted, since)]
+
+    def _interrupted(self, crew: str, where: str, *values: Any) -> list[RunInfo]:
+        def work(sql: Transaction) -> list[RunInfo]:
+            statement = f"SELECT {_INFO} FROM {_RUNS} WHERE crew = ? AND status = 'running' AND {where}"
+            runs = [_info(sql, row) for row in sql.execute(statement, crew, *values)]
+            return [run for run in runs if run.status == "interrupted"]
+
+        return self._database.transact(work, writes=False)
+
+    def claimed(self, prefix: str) -> list[str]:
+        """For the service: the names with this beginning on which a living process has a claim."""
 
         def work(sql: Transaction) -> list[str]:
-            # Few runs are running, and a session may have many, so the session is not part of the query.
-            rows = sql.execute(f"SELECT {_INFO} FROM {_RUNS} WHERE crew = ? AND status = 'running'", crew)
-            runs = [_info(sql, row) for row in rows if row[3] == session]
-            return [run.run_id for run in runs if run.status == "interrupted"]
+            rows = sql.execute(
+                "SELECT name, driver, since FROM claims WHERE substr(name, 1, ?) = ?", len(prefix), prefix
+            )
+            return [name for name, driver, since in rows if sql.is_alive(driver, since)]
 
         return self._database.transact(work, writes=False)
 
@@ -254,16 +273,6 @@ class Store:
             " ON CONFLICT (key) DO UPDATE SET run = excluded.run, note = excluded.note, updated = excluded.updated"
         )
         self._database.transact(lambda sql: sql.execute(statement, key, run_id, json.dumps(note), time.time()))
-
-    def orphans(self, crew: str, since: float) -> list[str]:
-        """For the service: the runs that it began after that time, and so has notes on, whose process has died."""
-
-        def work(sql: Transaction) -> list[str]:
-            where = "crew = ? AND status = 'running' AND updated > ? AND id IN (SELECT run FROM notes)"
-            runs = [_info(sql, row) for row in sql.execute(f"SELECT {_INFO} FROM {_RUNS} WHERE {where}", crew, since)]
-            return [run.run_id for run in runs if run.status == "interrupted"]
-
-        return self._database.transact(work, writes=False)
 
     def _read(self, statement: str, *values: Any) -> list[Any]:
         return self._database.transact(lambda sql: sql.execute(statement, *values), writes=False)

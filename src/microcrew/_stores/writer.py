@@ -113,6 +113,11 @@ class StoreWriter:
                 self._write()
                 if self._failure:
                     raise self._failure
+                if event.status == "cancelled" and self._run_id in self.store.suspended:
+                    # It stays `running` with no driver, as after a crash. But it did not cause this, and may wait long.
+                    for note in ("suspended", "takeovers"):
+                        self.store.keep_note(f"{note} {self._run_id}", self._run_id, 0)
+                    return
                 if turn and self.run.crew and self.run.session is not None:
                     self.store.add_turn(self.run.crew, self.run.session, turn)
                 self.run.end(event)

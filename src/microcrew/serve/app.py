@@ -18,19 +18,20 @@ from fastapi.security import HTTPBearer
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
+from microcrew import __version__
 from microcrew._values import problems
 from microcrew.crew import Crew
 from microcrew.errors import ConfigError, GraphError, MicrocrewError, StoreError
 from microcrew.serve.a2a import a2a_routes
 from microcrew.serve.chat import chat_routes
-from microcrew.serve.guard import Guard, Identify, is_loopback, refusal
+from microcrew.serve.guard import Guard, is_loopback, refusal
 from microcrew.serve.routes import conversation_routes, page_routes, run_routes
-from microcrew.serve.service import Service, Watch, log
+from microcrew.serve.service import Hook, Service, Supervisor, log
 
 
-def make_app(crew: Crew, token: str, identify: Identify | None) -> FastAPI:
-    service = Service(crew)
-    watch = Watch(service)
+def make_app(crew: Crew, token: str, identify: Hook | None, deps: Hook | None, inputs: list[str]) -> FastAPI:
+    service = Service(crew, bool(identify), deps, inputs)
+    supervisor = Supervisor(service)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -40,8 +41,9 @@ def make_app(crew: Crew, token: str, identify: Identify | None) -> FastAPI:
 
     summary = "A crew served by microcrew."
     app = FastAPIOffline(title=crew.name, summary=summary, redoc_url=None, static_url="/docs/files", lifespan=lifespan)
+    app.version = __version__
     app.state.service, app.state.is_guarded = service, bool(token or identify)
-    app.add_middleware(Guard, token, identify, watch.start)
+    app.add_middleware(Guard, token, identify, supervisor.start)
     if token:  # a browser never adds a bearer token by itself, so a page that has it may come from anywhere
         app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"])
     for kind in (HTTPException, RequestValidationError, MicrocrewError):

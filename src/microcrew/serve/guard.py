@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import hmac
-import inspect
 import ipaddress
 import re
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import Depends
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 from starlette.requests import ClientDisconnect, Request
@@ -22,9 +20,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from microcrew._values import valid_unicode
 from microcrew.remote import HOPS_HEADER, hops
-from microcrew.serve.dispatch import Caller
+from microcrew.serve.dispatch import Caller, digest
 from microcrew.serve.schemas import ATTACHED
-from microcrew.serve.service import log
+from microcrew.serve.service import Hook, call_hook
 
 MAX_BODY = 2**20  # bytes
 MAX_UPLOAD = 32 * 2**20  # bytes, on the routes that take attachments
@@ -32,8 +30,6 @@ MAX_HOPS = 5
 MAX_ID = 255  # characters, of a user's id or an Idempotency-Key
 OPEN = ("/", "/health", "/docs", "/openapi.json")
 UPLOADS = ("/agent", "/invoke", "/runs", "/v1/chat/completions", "/a2a")
-
-Identify = Callable[[Request], Any]
 
 # In a data URL, or an A2A part.
 _ENCODED_FILE = re.compile(rf'("{ATTACHED.pattern}|"(raw|bytes)": ?")[\w+/=\\]+'.encode())
@@ -63,7 +59,7 @@ def is_loopback(host: str, a_name: bool = False) -> bool:
 class Guard:
     """Finds out who calls, and runs each request as a task of its own, which is cancelled if the client leaves."""
 
-    def __init__(self, app: ASGIApp, token: str, identify: Identify | None, on_request: Callable[[], None]) -> None:
+    def __init__(self, app: ASGIApp, token: str, identify: Hook | None, on_request: Callable[[], None]) -> None:
         self.app, self._token, self._identify, self._on_request = app, token, identify, on_request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -88,10 +84,12 @@ class Guard:
         elif not self._identify:
             _check_is_local(request)
         user = await _user(self._identify, request) if self._identify else None
+        if request.headers.get("microcrew-user", digest(user)) != digest(user):  # The page says whose chat it shows.
+            raise HTTPException(412, "Someone else has signed in since this page was opened. Reload it.")
         key = request.headers.get("idempotency-key", "").strip()
         if len(key) > MAX_ID:
             raise HTTPException(400, f"An Idempotency-Key has at most {MAX_ID} characters. A UUID makes a good one.")
-        return Caller(user, key or None, _hops(request))
+        return Caller(user, key or None, _hops(request), request)
 
     async def _until_left(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -122,18 +120,8 @@ class Guard:
         return None
 
 
-async def _user(identify: Identify, request: Request) -> str:
-    try:
-        user = (
-            identify(request) if inspect.iscoroutinefunction(identify) else await run_in_threadpool(identify, request)
-        )
-        if inspect.isawaitable(user):
-            user = await user
-    except HTTPException as error:
-        raise HTTPException(error.status_code, str(error.detail), error.headers) from None
-    except Exception:
-        log.exception("identify failed.")  # its message may hold a credential, so the caller does not get it
-        raise HTTPException(500, "The service could not tell who you are. Its log says why.") from None
+async def _user(identify: Hook, request: Request) -> str:
+    user = await call_hook("identify", identify, request)
     if user is None or user is False or user == "":
         advice = "The service does not know who you are. Sign in, or send your credentials."
         raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})

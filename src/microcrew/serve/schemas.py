@@ -61,6 +61,7 @@ class Outcome(BaseModel):
     usage: Usage | None = Field(description="What the run has spent since it was last started or continued.")
     saved: Usage | None = Field(description="What the calls that it replayed cost when they were made.")
     failures: list[Failure] = Field(description="The items of its maps that failed.")
+    questions: list[Question]
 
 
 class Reply(Outcome):
@@ -97,7 +98,9 @@ class Completion(BaseModel):
 
 
 class Answers(BaseModel, extra="forbid"):
-    answers: dict[str, JsonValue] = Field(description="By question id: text or data; true or false for an approval.")
+    answers: dict[str, JsonValue] = Field(
+        description='By question id: text or data. An approval takes true, false or {"question": ID, "arguments": {}}.'
+    )
 
 
 class NewRun(Answers):
@@ -113,7 +116,6 @@ class NewRun(Answers):
 class RunState(Outcome):
     output: Any
     error: str | None
-    questions: list[Question]
 
 
 def decode_attachments(value: Any) -> Any:

@@ -10,6 +10,7 @@ from microcrew import _attachments
 from microcrew._files import write_whole
 from microcrew._values import valid_unicode
 from microcrew.errors import ConfigError, GraphError, ToolError
+from microcrew.toolkits.database import users_folder
 from microcrew.tools import tool
 
 PART = 12_000  # characters, so that a part and its note fit in one tool result
@@ -27,7 +28,10 @@ def part_of(text: str, part: int) -> str:
 
 
 class Files:
-    """The files under `root`. With `approve=True`, a person approves each read, write and listing."""
+    """The files under `root`. With `approve=True`, a person approves each read, write and listing.
+
+    Each identified user of a service has a folder of their own, unless `shared`.
+    """
 
     def __init__(
         self,
@@ -37,14 +41,19 @@ class Files:
         read_only: bool = False,
         hidden: bool = False,
         encoding: str = "utf-8-sig",
+        shared: bool = False,
     ) -> None:
-        self._folder = Folder(root, encoding, hidden)
-        self.root, self.hidden, self.encoding = self._folder.root, hidden, encoding
+        self.root = Folder(root, encoding).root
+        self.hidden, self.encoding, self.shared = hidden, encoding, shared
         for bound in (self.read_file, self.list_files, self.write_file):
             bound.approve = approve
         self.tools = [self.read_file, self.list_files]
         if not read_only:
             self.tools.append(self.write_file)
+
+    @property
+    def _folder(self) -> Folder:
+        return Folder(self.root if self.shared else users_folder(self.root), self.encoding, self.hidden)
 
     @tool
     def read_file(self, path: str, part: int = 1) -> str:

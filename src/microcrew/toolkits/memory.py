@@ -14,10 +14,13 @@ LEAST_CLOSENESS = 0.15  # By cosine. That of unrelated sentences is near 0.
 
 
 class Memory:
-    """Facts in the SQLite file at `path`. `recall` gives up to `max_results` of them, the nearest first."""
+    """Facts in the SQLite file at `path`. `recall` gives up to `max_results` of them, the nearest first.
 
-    def __init__(self, path: str | Path, *, max_results: int = 5) -> None:
-        self._database, self._embedder = Database(path, "memories", 1, [SCHEMA]), Embedder("memory")
+    Each identified user of a service has their own, unless `shared`.
+    """
+
+    def __init__(self, path: str | Path, *, max_results: int = 5, shared: bool = False) -> None:
+        self._database, self._embedder = Database(path, "memories", 1, [SCHEMA], shared), Embedder("memory")
         self.max_results = max_results
         self.tools = [self.remember, self.recall]
 

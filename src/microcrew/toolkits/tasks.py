@@ -17,10 +17,10 @@ WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", 
 
 
 class Tasks:
-    """A to-do list in the SQLite file at `path`."""
+    """A to-do list in the SQLite file at `path`. Each identified user of a service has their own, unless `shared`."""
 
-    def __init__(self, path: str | Path) -> None:
-        self._database = Database(path, "tasks", 1, [SCHEMA])
+    def __init__(self, path: str | Path, *, shared: bool = False) -> None:
+        self._database = Database(path, "tasks", 1, [SCHEMA], shared)
         self.tools = [self.add_task, self.list_tasks, self.complete_task]
 
     @tool

@@ -20,7 +20,10 @@ def a2a_routes(service: Service) -> APIRouter:
         await _load()
         from microcrew.serve.a2a.handler import card_of
 
-        address = str(request.url.replace(query="")).removesuffix(CARD) + "/a2a"
+        # Any proxy is believed when it says https, since a client would otherwise send its token in the clear.
+        forwarded = request.headers.get("x-forwarded-proto", "") + request.headers.get("forwarded", "")
+        scheme = "https" if "https" in forwarded.lower() else request.url.scheme
+        address = str(request.url.replace(scheme=scheme, query="")).removesuffix(CARD) + "/a2a"
         return card_of(service.crew, address, request.app.state.is_guarded)
 
     @routes.post("/a2a")

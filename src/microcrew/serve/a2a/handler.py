@@ -1,4 +1,4 @@
-"""A2A's methods as orders to the service. The SDK reads and writes the wire; the runs are the only state."""
+"""A2A's methods as requests to the service. The SDK reads and writes the wire; the runs are the only state."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ from starlette.responses import JSONResponse
 
 from microcrew._a2a import APPROVAL, as_parts, values_of
 from microcrew._attachments import Attachment
-from microcrew._messages import NodePath
-from microcrew._values import jsonable
+from microcrew._messages import NodePath, changes_in
+from microcrew._values import jsonable, strict_json
 from microcrew.crew import Crew
 from microcrew.errors import GraphError, StoreError
 from microcrew.events import Event, NodeStarted, RunFinished
-from microcrew.serve.chat import Answer, speakers_of
+from microcrew.serve.chat import Answer, streamed_agents
 from microcrew.serve.dispatch import Caller, RunRequest, Submission, as_answer, digest
 from microcrew.serve.guard import caller_of
-from microcrew.serve.jobs import CUT_SHORT, Job, StoreLedger
+from microcrew.serve.registry import CUT_SHORT, ServedRun, StoreRegistry
 from microcrew.serve.schemas import decode_attachments
 from microcrew.serve.service import Service, log
 
@@ -53,10 +53,10 @@ class Handler(RequestHandler):
     @validate_request_params
     async def on_message_send(self, params: types.SendMessageRequest, context: ServerCallContext) -> types.Task:
         with _as_protocol_errors():
-            job = await self._start(params, deltas=False)
+            run = await self._start(params, deltas=False)
             if params.configuration.return_immediately:
-                return await self._task(job)
-            return as_task(await ended(job, self._service.follow(job)), self._caller)
+                return await self._task(run)
+            return as_task(await ended(run, self._service.follow(run)), self._caller)
 
     @validate_request_params
     async def on_message_send_stream(
@@ -77,7 +77,7 @@ class Handler(RequestHandler):
     @validate_request_params
     async def on_get_task(self, params: types.GetTaskRequest, context: ServerCallContext) -> types.Task:
         with _as_protocol_errors():
-            return await self._task(await self._service.known(self._caller, params.id))
+            return await self._task(await self._service.looked_up(self._caller, params.id))
 
     @validate_request_params
     async def on_cancel_task(self, params: types.CancelTaskRequest, context: ServerCallContext) -> types.Task:
@@ -97,7 +97,7 @@ class Handler(RequestHandler):
     on_create_task_push_notification_config = on_delete_task_push_notification_config = _refuse_push
     on_get_task_push_notification_config = on_list_task_push_notification_configs = _refuse_push
 
-    async def _start(self, params: types.SendMessageRequest, deltas: bool) -> Job:
+    async def _start(self, params: types.SendMessageRequest, deltas: bool) -> ServedRun:
         """A message's id is its Idempotency-Key. Clients are not all careful with it, so its content counts too."""
         message = params.message
         if params.configuration.HasField("task_push_notification_config"):
@@ -109,10 +109,10 @@ class Handler(RequestHandler):
         key = self._caller.key or digest("a2a", message.message_id, content)
         caller = replace(self._caller, key=key)
         if message.task_id:
-            wish = await self._answering(message, inputs)
+            submission = await self._answering(message, inputs)
         else:
-            wish = self._asking(message.context_id or digest(key), inputs)
-        return await self._service.start(caller, replace(wish, content=content, waits=False, deltas=deltas))
+            submission = self._asking(message.context_id or digest(key), inputs)
+        return await self._service.start(caller, replace(submission, content=content, waits=False, deltas=deltas))
 
     def _asking(self, context_id: str, inputs: dict[str, Any]) -> Submission:
         caller = self._caller
@@ -132,34 +132,35 @@ class Handler(RequestHandler):
         arrived = time.time()
 
         async def decide() -> RunRequest:
-            job = await self._service.known(self._caller, message.task_id)
+            run = await self._service.known(self._caller, message.task_id)
             # What was sent before a question was asked was not meant for it.
-            if not (job.end and job.questions and job.end.time <= arrived):
+            if not (run.end and run.questions and run.end.time <= arrived):
                 raise HTTPException(409, "That task waited for no answer. Leave out the taskId to begin another.")
-            return RunRequest(earlier=job, answers={job.questions[0].id: as_answer(inputs.get("message"))})
+            is_edit = run.questions[0].tool and changes_in(inputs) is not None
+            return await self._service.answer(run, inputs if is_edit else as_answer(inputs.get("message")))
 
-        job = await self._service.known(self._caller, message.task_id)
-        if job.session and message.context_id not in ("", self._caller.session_id(job)):
+        run = await self._service.known(self._caller, message.task_id)
+        if run.session and message.context_id not in ("", self._caller.session_id(run)):
             raise errors.InvalidParamsError("That task belongs to another context. Leave out the contextId.")
-        return Submission(decide, session=job.session)
+        return Submission(decide, session=run.session)
 
-    def _updates(self, job: Job) -> AsyncGenerator[Update]:
-        return updates(job, self._caller, self._service.follow(job), speakers_of(self._service.crew))
+    def _updates(self, run: ServedRun) -> AsyncGenerator[Update]:
+        return updates(run, self._caller, self._service.follow(run), streamed_agents(self._service.crew))
 
-    async def _task(self, job: Job) -> types.Task:
+    async def _task(self, run: ServedRun) -> types.Task:
         """A run that another replica is about to take over has not ended."""
-        ledger = self._service.ledger
-        if job.status == "interrupted" and isinstance(ledger, StoreLedger):
-            is_orphan = job.run_id in await ledger.orphans()
-            job = replace(job, status="running") if is_orphan else await self._service.known(self._caller, job.run_id)
-        return as_task(job, self._caller)
+        registry = self._service.registry
+        if run.status == "interrupted" and isinstance(registry, StoreRegistry):
+            is_orphan = run.run_id in await registry.orphans()
+            run = replace(run, status="running") if is_orphan else await self._service.known(self._caller, run.run_id)
+        return as_task(run, self._caller)
 
-    async def _open_task(self, task_id: str, refusal: type[errors.A2AError]) -> Job:
-        job = await self._service.known(self._caller, task_id)
-        state = (await self._task(job)).status.state
+    async def _open_task(self, task_id: str, refusal: type[errors.A2AError]) -> ServedRun:
+        run = await self._service.known(self._caller, task_id)
+        state = (await self._task(run)).status.state
         if state not in (types.TaskState.TASK_STATE_WORKING, types.TaskState.TASK_STATE_INPUT_REQUIRED):
-            raise refusal(f"The task has ended ({job.status}). GetTask says how.")
-        return job
+            raise refusal(f"The task has ended ({run.status}). GetTask says how.")
+        return run
 
 
 def _inputs(message: types.Message) -> dict[str, Any]:
@@ -209,19 +210,20 @@ STATES = {
 }
 
 
-def as_task(job: Job, caller: Caller) -> Task:
-    task = Task(id=job.run_id, context_id=caller.session_id(job) or job.run_id)
-    task.status.state = STATES[job.status]
-    if not job.end or job.status == "running":
+def as_task(run: ServedRun, caller: Caller) -> Task:
+    task = Task(id=run.run_id, context_id=caller.session_id(run) or run.run_id)
+    task.status.state = STATES[run.status]
+    if not run.end or run.status == "running":
         return task
-    task.status.timestamp.FromMilliseconds(int(job.end.time * 1000))
-    if job.status == "done":
-        task.artifacts.append(Artifact(artifact_id=ARTIFACT, parts=as_parts(job.end.output)))
-    elif job.questions:
-        _say(task, job.response())
-        task.status.message.metadata.update({APPROVAL: job.questions[0].approval})
-    elif job.end.error:
-        _say(task, job.end.error)
+    task.status.timestamp.FromMilliseconds(int(run.end.time * 1000))
+    if run.status == "done":
+        task.artifacts.append(Artifact(artifact_id=ARTIFACT, parts=as_parts(run.end.output)))
+    elif run.questions:
+        _say(task, run.response())
+        question = run.questions[0]
+        task.status.message.metadata.update({APPROVAL: question.approval, "question": strict_json(question)})
+    elif run.end.error:
+        _say(task, run.end.error)
     return task
 
 
@@ -232,25 +234,25 @@ def _say(task: Task, text: str) -> None:
     task.status.message.CopyFrom(message)
 
 
-async def ended(job: Job, events: AsyncIterator[Event]) -> Job:
+async def ended(run: ServedRun, events: AsyncIterator[Event]) -> ServedRun:
     """The run as its events leave it, whatever another request has made of it since."""
     async for event in events:
-        job = _after(job, event)
-    return job
+        run = _after(run, event)
+    return run
 
 
-def _after(job: Job, event: Event) -> Job:
-    return replace(job, status=event.status, end=event) if isinstance(event, RunFinished) else job
+def _after(run: ServedRun, event: Event) -> ServedRun:
+    return replace(run, status=event.status, end=event) if isinstance(event, RunFinished) else run
 
 
 async def updates(
-    job: Job, caller: Caller, events: AsyncIterator[Event], speakers: list[NodePath]
+    run: ServedRun, caller: Caller, events: AsyncIterator[Event], agents: list[NodePath]
 ) -> AsyncGenerator[Update]:
-    working = as_task(replace(job, status="running"), caller)
+    working = as_task(replace(run, status="running"), caller)
     yield working
-    answer, sent = Answer(speakers), ""
+    answer, sent = Answer(agents), ""
     async for event in events:
-        job = _after(job, event)
+        run = _after(run, event)
         if isinstance(event, NodeStarted) and len(event.path) == 1:
             update = _status_update(working)
             update.metadata.update({"node": event.node})  # in a message, clients would take it for the answer
@@ -258,7 +260,7 @@ async def updates(
         elif piece := answer.add(event):
             yield _artifact_update(working, as_parts(piece), append=bool(sent), is_last=False)
             sent += piece
-    task = as_task(job, caller)
+    task = as_task(run, caller)
     for artifact in task.artifacts:
         whole = artifact.parts[0].text
         if sent and whole.startswith(sent):

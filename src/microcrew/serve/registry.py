@@ -6,6 +6,7 @@ import asyncio
 import json
 import time
 import weakref
+from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
@@ -19,15 +20,16 @@ from microcrew._messages import Question
 from microcrew._stores import AlreadyRunning, RunState, Store
 from microcrew._values import as_text
 from microcrew.errors import StoreError
-from microcrew.events import Event, RunFinished, TextDelta
+from microcrew.events import Event, RunFinished, TextDelta, ToolFinished, ToolStarted
 from microcrew.result import Result
 
-QUIET = 15.0  # seconds after which a stream says something, so that proxies keep it open
+QUIET = 5.0  # seconds after which a stream says something, so that proxies and the page know it is alive
 CUT_SHORT = ("failed", "cancelled", "interrupted")
+NO_RETRY = {"X-Should-Retry": "false"}  # Without it, OpenAI's client tries twice more unasked.
 
 
 @dataclass(eq=False)
-class Job:
+class ServedRun:
     """A run in flight here, one kept in memory, or one read from the store, which has no `events`."""
 
     run_id: str
@@ -39,21 +41,33 @@ class Job:
     events: list[Event] = field(default_factory=list)
     task: asyncio.Task[Any] | None = None  # while it is in flight here
     result: Result | None = None  # to resume from, with no store
+    is_withdrawn: bool = False  # someone has asked to cancel it
+    is_asking_again: bool = False  # the last message was not taken as the answer to its question
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def questions(self) -> tuple[Question, ...]:
         return self.end.questions if self.end and self.status == "paused" else ()
 
+    @property
+    def is_in_a_tool(self) -> bool:
+        calls = {(one.path, one.call_id): one for one in self.events if isinstance(one, ToolStarted | ToolFinished)}
+        return any(isinstance(latest, ToolStarted) for latest in calls.values())
+
+    def withdraw(self) -> None:
+        self.is_withdrawn = True
+        if self.task:
+            cancel_once(self.task)
+
     def add(self, event: Event) -> None:
-        """The last event is held back until `land`, so that whoever sees it can at once go on with the run."""
+        """The last event is held back until `finish`, so that whoever sees it can at once go on with the run."""
         if isinstance(event, RunFinished):
             self.end = event
         else:
             self.events.append(event)
             self._wake()
 
-    def land(self) -> None:
+    def finish(self) -> None:
         if not self.task:
             return
         self.task = None
@@ -83,19 +97,22 @@ class Job:
     def response(self) -> str:
         """What the user is told: the output, or the first question."""
         for question in self.questions:
-            return f"{question.text} (yes/no)" if question.approval else question.text
+            if not question.approval:
+                return question.text
+            hint = f' So that no earlier yes counts, allow it with "yes {question.id}".' if self.is_asking_again else ""
+            return f"{question.text}{hint} (yes/no)"
         if self.end and self.status == "done":
             return as_text(self.end.output)
         if self.end and self.status == "failed":
-            # The header keeps a client from trying twice more unasked.
-            raise HTTPException(500, f"The run {self.run_id} failed. {self.end.error}", {"X-Should-Retry": "false"})
-        raise HTTPException(
-            503, f"The run {self.run_id} was {self.status}. Try again, or give its run_id to POST /runs."
-        )
+            raise HTTPException(500, f"The run {self.run_id} failed. {self.end.error}", NO_RETRY)
+        if self.status == "cancelled":
+            advice = "To go on with it, give its run_id to POST /runs."
+            raise HTTPException(410, f"The run {self.run_id} was cancelled. {advice}", NO_RETRY)
+        raise HTTPException(503, f"The run {self.run_id} was {self.status}. Send the request again.")
 
 
 def cancel_once(task: asyncio.Task[Any]) -> None:
-    """A second time would break off its winding up."""
+    """A second cancel would interrupt the clean-up after the first."""
     if not task.cancelling():
         task.cancel()
 
@@ -120,30 +137,47 @@ T = TypeVar("T")
 
 POLL = 0.2  # seconds between looks at what another replica does
 MAX_NOTES = 10_000  # with no store
+KEYS_KEPT = 86_400.0  # seconds for which a used Idempotency-Key is known, with no store
 TAKEOVER_WITHIN = 3600.0  # seconds after it began, past which nobody is thought to wait for a run
 
 
-class MemoryLedger:
+class MemoryRegistry:
     """Keeps the latest `limit` paused runs, and as many that have ended."""
 
     def __init__(self, limit: int) -> None:
-        self.live: dict[str, Job] = {}
+        self.live: dict[str, ServedRun] = {}
         self._limit = limit
-        self._paused: dict[str, Job] = {}  # apart, so that a rush of other runs drops no question
-        self._ended: dict[str, Job] = {}
-        self._latest: weakref.WeakValueDictionary[str, Job] = weakref.WeakValueDictionary()
-        self._lines: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._paused: dict[str, ServedRun] = {}  # apart, so that a rush of other runs drops no question
+        self._ended: dict[str, ServedRun] = {}
+        self._latest: weakref.WeakValueDictionary[str, ServedRun] = weakref.WeakValueDictionary()
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._notes: dict[str, Any] = {}
+        self._used_keys: OrderedDict[str, float] = OrderedDict()  # They outlast their runs.
 
     @asynccontextmanager
-    async def turn(self, line: str) -> AsyncIterator[None]:
-        async with self._lines.setdefault(line, asyncio.Lock()):
+    async def lock(self, name: str) -> AsyncIterator[None]:
+        async with self._locks.setdefault(name, asyncio.Lock()):
             yield
 
-    async def find(self, run_id: str) -> Job | None:
+    async def held_locks(self, prefix: str) -> set[str]:
+        return {name for name, lock in self._locks.items() if name.startswith(prefix) and lock.locked()}
+
+    def add_used_key(self, key: str) -> None:
+        self._used_keys.setdefault(key, time.time())
+        while next(iter(self._used_keys.values())) < time.time() - KEYS_KEPT and len(self._used_keys) > 1:
+            self._used_keys.popitem(last=False)
+
+    def is_used_key(self, key: str) -> bool:
+        return key in self._used_keys
+
+    async def runs_in(self, session: str) -> list[ServedRun]:
+        kept = sorted((self._paused | self._ended).values(), key=lambda run: run.events[-1].time)
+        return list({run.run_id: run for run in (*kept, *self.live.values()) if run.session == session}.values())
+
+    async def find(self, run_id: str) -> ServedRun | None:
         return _in_flight(self.live, run_id) or self._paused.get(run_id) or self._ended.get(run_id)
 
-    async def latest(self, session: str) -> Job | None:
+    async def latest(self, session: str) -> ServedRun | None:
         return self._latest.get(session)
 
     async def note(self, key: str) -> Any:
@@ -152,50 +186,50 @@ class MemoryLedger:
     async def keep_note(self, key: str, run_id: str, note: Any) -> None:
         _put_last(self._notes, key, note, MAX_NOTES)
 
-    def keep(self, job: Job) -> None:
-        if not job.end:
+    def keep(self, run: ServedRun) -> None:
+        if not run.end:
             return
-        events = [event for event in job.events if not isinstance(event, TextDelta)]
-        job = replace(job, status=job.end.status, events=[*events, job.end], task=None)
-        self._paused.pop(job.run_id, None)
-        self._ended.pop(job.run_id, None)
-        _put_last(self._paused if job.questions else self._ended, job.run_id, job, self._limit)
-        if job.session:
-            self._latest[job.session] = job
+        events = [event for event in run.events if not isinstance(event, TextDelta)]
+        run = replace(run, status=run.end.status, events=[*events, run.end], task=None)
+        self._paused.pop(run.run_id, None)
+        self._ended.pop(run.run_id, None)
+        _put_last(self._paused if run.questions else self._ended, run.run_id, run, self._limit)
+        if run.session:
+            self._latest[run.session] = run
 
-    def follow(self, job: Job) -> AsyncIterator[Event]:
-        return job.follow()
+    def follow(self, run: ServedRun) -> AsyncIterator[Event]:
+        return run.follow()
 
-    async def cancel(self, job: Job) -> None:
-        if job.questions:
-            self.keep(replace(job, end=_cancelled(job.run_id, job.end)))
+    async def cancel(self, run: ServedRun) -> None:
+        if run.questions:
+            self.keep(replace(run, end=_cancelled(run.run_id, run.end)))
 
 
-class StoreLedger:
-    """The store is asked on threads of the ledger's own, so one that is slow holds up nothing else."""
+class StoreRegistry:
+    """The store is asked on threads of the registry's own, so one that is slow holds up nothing else."""
 
-    def __init__(self, store: Store, crew: str) -> None:
-        self.live: dict[str, Job] = {}
-        self._store, self._crew = store, crew
-        self._threads = ThreadPoolExecutor(8, "microcrew-ledger")
-        self._doors: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._lines: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+    def __init__(self, store: Store, crew: str, takes_over: bool) -> None:
+        self.live: dict[str, ServedRun] = {}
+        self._store, self._crew, self._takes_over = store, crew, takes_over
+        self._threads = ThreadPoolExecutor(8, "microcrew-registry")
+        self._arrivals: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def _ask(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._threads.submit(function, *arguments))
 
     @asynccontextmanager
-    async def turn(self, line: str) -> AsyncIterator[None]:
+    async def lock(self, name: str) -> AsyncIterator[None]:
         """Wait behind all who came before, on any replica. Of those who wait here, only the first keeps asking."""
-        claims, name = self._store.claims, f"turn {self._crew} {line}"
+        claims, line = self._store.claims, f"turn {self._crew} {name}"
         lining_up = None
         async with AsyncExitStack() as first_here:
             try:
-                async with self._doors.setdefault(line, asyncio.Lock()):  # so that places go in order of arrival
-                    lining_up = self._threads.submit(claims.line_up, name)
+                async with self._arrivals.setdefault(name, asyncio.Lock()):  # so that places go in order of arrival
+                    lining_up = self._threads.submit(claims.line_up, line)
                     ticket, is_first = await asyncio.wrap_future(lining_up)
-                await first_here.enter_async_context(self._lines.setdefault(line, asyncio.Lock()))
-                while not (is_first or await self._ask(claims.head_of, name) == ticket):
+                await first_here.enter_async_context(self._locks.setdefault(name, asyncio.Lock()))
+                while not (is_first or await self._ask(claims.head_of, line) == ticket):
                     await asyncio.sleep(POLL)
                 yield
             finally:
@@ -203,18 +237,31 @@ class StoreLedger:
                     with suppress(StoreError):  # it got no place
                         await asyncio.shield(self._ask(lambda: claims.give_up(lining_up.result()[0])))
 
-    async def find(self, run_id: str) -> Job | None:
-        return _in_flight(self.live, run_id) or self._as_job(await self._ask(self._store.state, run_id))
+    async def held_locks(self, prefix: str) -> set[str]:
+        ours = f"turn {self._crew} "
+        return {name.removeprefix(ours) for name in await self._ask(self._store.claimed, ours + prefix)}
 
-    async def latest(self, session: str) -> Job | None:
-        return self._as_job(await self._ask(self._store.latest, self._crew, session))
+    async def runs_in(self, session: str) -> list[ServedRun]:
+        found = [await self.find(info.run_id) for info in await self._ask(self._store.runs, session)]
+        return [run for run in reversed(found) if run]
 
-    def _as_job(self, state: RunState | None) -> Job | None:
+    async def find(self, run_id: str) -> ServedRun | None:
+        return _in_flight(self.live, run_id) or self._as_run(await self._ask(self._store.state, run_id))
+
+    async def latest(self, session: str) -> ServedRun | None:
+        return self._as_run(await self._ask(self._store.latest, self._crew, session))
+
+    def _as_run(self, state: RunState | None) -> ServedRun | None:
         if not state:
             return None
-        run = state.info
-        return Job(
-            run.run_id, run.session, state.opening["inputs"], run.status, state.end, is_foreign=run.crew != self._crew
+        info = state.info
+        return ServedRun(
+            info.run_id,
+            info.session,
+            state.opening["inputs"],
+            info.status,
+            state.end,
+            is_foreign=info.crew != self._crew,
         )
 
     async def note(self, key: str) -> Any:
@@ -223,17 +270,17 @@ class StoreLedger:
     async def keep_note(self, key: str, run_id: str, note: Any) -> None:
         await self._ask(self._store.keep_note, key, run_id, note)
 
-    def keep(self, job: Job) -> None:
+    def keep(self, run: ServedRun) -> None:
         """The run has written itself."""
 
-    async def follow(self, job: Job) -> AsyncIterator[Event]:
+    async def follow(self, run: ServedRun) -> AsyncIterator[Event]:
         """The stored events as they come. If the run is taken over, those of its new attempt follow."""
         attempt = seen = 0
-        while state := await self._ask(self._store.state, job.run_id):
+        while state := await self._ask(self._store.state, run.run_id):
             if state.attempt != attempt:
                 attempt, seen = state.attempt, 0
             has_ended = False
-            for event in await self._ask(self._store.events, job.run_id, seen):
+            for event in await self._ask(self._store.events, run.run_id, seen):
                 seen += 1
                 yield event
                 has_ended = has_ended or isinstance(event, RunFinished)
@@ -241,17 +288,17 @@ class StoreLedger:
                 return
             if state.info.status == "interrupted" and await self._ask(self._is_abandoned, state):
                 status: Any = "interrupted"
-                yield RunFinished(job.run_id, None, time.time(), (), status, error="Its process died.")
+                yield RunFinished(run.run_id, None, time.time(), (), status, error="Its process died.")
                 return
             await asyncio.sleep(POLL)
 
     def _is_abandoned(self, state: RunState) -> bool:
         run_id = state.info.run_id
-        return run_id not in self._orphans() and self._store.state(run_id) == state
+        return not (self._takes_over and run_id in self._orphans()) and self._store.state(run_id) == state
 
-    async def cancel(self, job: Job) -> None:
+    async def cancel(self, run: ServedRun) -> None:
         """Have the run's driver stop it, and end it here if it then waits for an answer or a takeover."""
-        while not await self._ask(self._try_to_cancel, job.run_id):
+        while not await self._ask(self._try_to_cancel, run.run_id):
             await asyncio.sleep(POLL)
 
     def _try_to_cancel(self, run_id: str) -> bool:
@@ -281,9 +328,9 @@ class StoreLedger:
         return self._store.orphans(self._crew, time.time() - TAKEOVER_WITHIN)
 
 
-def _in_flight(live: dict[str, Job], run_id: str) -> Job | None:
-    job = live.get(run_id)
-    return job if job and job.events else None
+def _in_flight(live: dict[str, ServedRun], run_id: str) -> ServedRun | None:
+    run = live.get(run_id)
+    return run if run and run.events else None
 
 
 def _cancelled(run_id: str, end: RunFinished | None) -> RunFinished:
