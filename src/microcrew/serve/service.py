@@ -72,7 +72,8 @@ class Service:
     def inputs(self) -> tuple[dict[str, str], set[str]]:
         """The inputs that a request may set, each as `text`, `list` or `optional`; and those that it may not."""
         plan = self.crew.prepare_run().plan
-        allowed, of_tools = dict.fromkeys(self._listed_inputs, "optional"), {}
+        allowed = dict.fromkeys(self._listed_inputs, "optional")
+        of_tools: dict[str, str] = {}
         for node in (member.node for member in plan.with_tools()):
             allowed |= dict.fromkeys(map(input_of, node.placeholders()), "text")
             if isinstance(node, Map) and isinstance(node.over, str):
@@ -159,7 +160,7 @@ class Service:
 
         if request.history:
             async with self.registry.lock(key):
-                run_id, session = await self.registry.note(key) or (None, None)
+                run_id, session = await self.registry.note(key) or ("", None)
                 if session and await asyncio.to_thread(has_turn, session):
                     await self.registry.keep_note(key, run_id, [run_id, ""])
                     return replace(request, history=None, session=session)
