@@ -260,6 +260,8 @@ class Service:
             await own.arun(deltas)
         except RunError as error:
             log.error("The run %s failed. %s", run.run_id, error)
+            if isinstance(error.__cause__, StoreError):  # Its end was not stored, so it will be taken over.
+                run.end = None
         except asyncio.CancelledError:
             if not (run.is_withdrawn and run.end):
                 raise

@@ -56,7 +56,7 @@ class Handler(RequestHandler):
             run = await self._start(params, deltas=False)
             if params.configuration.return_immediately:
                 return await self._task(run)
-            return as_task(await ended(run, self._service.follow(run)), self._caller)
+            return await self._task(await ended(run, self._service.follow(run)))
 
     @validate_request_params
     async def on_message_send_stream(
@@ -260,6 +260,8 @@ async def updates(
         elif piece := answer.add(event):
             yield _artifact_update(working, as_parts(piece), append=bool(sent), is_last=False)
             sent += piece
+    if not run.end:  # This replica is stopping, and another may take the run over.
+        return
     task = as_task(run, caller)
     for artifact in task.artifacts:
         whole = artifact.parts[0].text
