@@ -438,3 +438,15 @@ def test_a_file_has_tolerance_checks_and_people(load):
     crew.on_question = lambda question: "long one" in question.text and "yes"
     result = crew.run({"rows": [{"name": "Ada"}, {}]})
     assert (result["Each"].output, result.output) == (["long one", None], "sent")
+
+
+def test_examples_are_shown_as_earlier_turns(load):
+    crew = load(agent("examples: [{input: 2 + 2, output: 4}]"), ["Done."])
+    crew.run()
+    assert [message.content for message in crew.llm.requests[0].messages] == ["2 + 2", "4", "Work."]
+
+
+def test_a_map_knows_its_rows_by_its_key(load):
+    crew = load("agents: [{name: M, over: rows, key: id, map: [{name: A, task_description: Work.}]}]", [])
+    with pytest.raises(GraphError, match="same key"):
+        crew.run({"rows": [{"id": 1, "note": "a"}, {"id": 1, "note": "b"}]})

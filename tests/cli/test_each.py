@@ -6,14 +6,17 @@ import errno
 import io
 import json
 import os
+import re
 import signal
 import threading
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from microcrew._tables.reading import read_file
 from tests.cli.spawning import spawn
 from tests.model_server import error
 
@@ -22,6 +25,7 @@ agents:
   - {name: Scorer, task_description: "Score {name} of {city}", output: "each_app:Score"}
 """
 APP = """
+import threading
 from pydantic import BaseModel
 from microcrew import Agent, Crew, Human, step
 class Score(BaseModel):
@@ -31,6 +35,8 @@ with Crew() as echo:
     step(lambda *, value: value, name="echo")
 with Crew() as asking:
     Human("Editor", "Is {name} fine?")
+with Crew() as locking:
+    step(lambda *, name: threading.Lock(), name="make") >> step(lambda lock: lock.locked(), name="use")
 spaced = Agent("A", "", "Greet {First name}.")
 dotted = Agent("A", "", "Greet {item.First name} for {sender}.")
 """
@@ -46,7 +52,8 @@ def score(request):
 
 
 @pytest.fixture
-def server(default_model, folder):
+def server(default_model, folder, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
     for name, text in {"crew.yaml": CREW, "each_app.py": APP, "leads.csv": LEADS}.items():
         Path(name).write_text(text)
     default_model.reply = score
@@ -58,7 +65,7 @@ def rows_of(text):
 
 
 def scored():
-    return Path("scored.csv").read_text(encoding="utf-8")
+    return Path("scored.csv").read_text(encoding="utf-8-sig")
 
 
 def write_lines(name, rows):
@@ -88,16 +95,34 @@ def test_json_lines_keep_their_types_and_a_row_without_an_input_fails_alone(cli)
 
 
 @pytest.mark.parametrize(("tolerate", "code"), [("0", 1), ("1", 1), ("0.25", 1), ("2", 0), ("0.4", 0), ("40%", 0)])
-def test_bad_rows_are_tolerated_as_on_a_map_and_past_that_the_old_output_stays(cli, tolerate, code):
+def test_bad_rows_are_tolerated_as_on_a_map_and_every_row_is_written_either_way(cli, tolerate, code):
     Path("leads.csv").write_text(LEADS + "Bad,Rome\nBad,Bern\n")
     Path("scored.csv").write_text("old")
     end = cli(*TO_FILE, "--tolerate", tolerate)
     assert end.code == code
-    if code:
-        assert (scored(), f"--tolerate is {tolerate}" in end.err) == ("old", True)
-    else:
-        assert scored().startswith(SCORED + "Bad,Rome,,,")
-        assert ["no such lead" in row["error"] for row in rows_of(scored())] == [False] * 3 + [True] * 2
+    assert (f"2 of 5 rows failed, and tolerate is {tolerate}" in end.err) == bool(code)
+    assert scored().startswith(SCORED + "Bad,Rome,,,")
+    assert ["no such lead" in row["error"] for row in rows_of(scored())] == [False] * 3 + [True] * 2
+    assert "Rows 4, 5: Scorer failed" in end.err
+
+
+@pytest.mark.parametrize(("flags", "code"), [("--budget requests=2", 1), ("--limit 2 --key name", 0)])
+def test_with_no_store_a_table_that_is_cut_short_says_how_to_go_on(cli, server, tmp_path, flags, code):
+    end = cli(*TO_FILE, *flags.split(), "--quiet")
+    assert (end.code, [bool(row["points"]) for row in rows_of(scored())]) == (code, [True, True, False])
+    assert "failed, and tolerate" not in end.err
+    how = re.search(r"--store \S+", end.err)[0].split()
+    assert (cli(*TO_FILE, *flags.split()[2:], *how).code, scored(), len(server.requests)) == (0, SCORED, 3)
+
+
+def test_with_no_store_a_step_may_still_hand_on_what_none_could_keep(cli):
+    assert [row["output"] for row in rows_of(cli("run", "each_app.py:locking", *EACH[2:]).out)] == ["false"] * 3
+
+
+def test_a_workbook_goes_in_and_comes_out(cli):
+    pd.read_csv("leads.csv").to_excel("leads.xlsx", sheet_name="May", index=False)
+    assert cli("run", "crew.yaml", "--each", "leads.xlsx#May", "--out", "scored.xlsx").code == 0
+    assert pd.read_excel("scored.xlsx", engine="openpyxl")["points"].tolist() == [3, 3, 11]
 
 
 def test_with_a_store_an_edited_table_pays_for_its_new_and_changed_rows_alone(cli, server):
@@ -123,7 +148,8 @@ def test_with_a_store_an_edited_table_pays_for_its_new_and_changed_rows_alone(cl
 )
 def test_a_table_as_a_spreadsheet_saves_it_gives_the_same_output(cli, saved):
     Path("leads.csv").write_bytes(saved.encode())
-    assert (cli(*TO_FILE).code, scored()) == (0, SCORED)
+    assert cli(*TO_FILE).code == 0
+    assert read_file("scored.csv") == (rows_of(SCORED), [])
 
 
 def test_text_that_starts_like_a_formula_stays_text_and_a_number_stays_a_number(cli):
@@ -140,7 +166,7 @@ def test_text_that_starts_like_a_formula_stays_text_and_a_number_stays_a_number(
 def test_any_text_comes_through_a_csv_file_as_it_is(cli, texts):
     write_lines("in.jsonl", [{"value": text} for text in texts])
     cli("run", "each_app.py:echo", "--each", "in.jsonl", "--out", "scored.csv", "--quiet")
-    assert [row["output"] for row in rows_of(Path("scored.csv").read_bytes().decode())] == texts
+    assert [row["output"] for row in rows_of(Path("scored.csv").read_bytes().decode("utf-8-sig"))] == texts
 
 
 def test_a_new_column_never_replaces_one_of_the_rows_own(cli):
@@ -167,7 +193,7 @@ def test_a_crew_that_is_shown_no_column_is_pointed_out(cli):
 def test_rows_that_wait_for_a_person_go_on_with_their_answers(cli):
     asking = ("run", "each_app.py:asking", "--each", "leads.csv", "--store", "runs.db", "--json")
     paused = cli(*asking, "--out", "scored.csv")
-    assert (paused.code, Path("scored.csv").exists()) == (3, False)
+    assert (paused.code, scored().count("waits for an answer")) == (3, 3)
     answers = [f"--answer={one['id']}={one['text'].split()[-2]}!" for one in json.loads(paused.out)["questions"]]
     assert [row["output"] for row in json.loads(cli(*asking, *answers).out)["output"]] == [
         "Ant!",
@@ -176,7 +202,7 @@ def test_rows_that_wait_for_a_person_go_on_with_their_answers(cli):
     ]
 
 
-def test_after_ctrl_c_there_is_no_output_and_the_same_command_goes_on(cli, server):
+def test_after_ctrl_c_the_table_is_written_and_the_same_command_goes_on(cli, server):
     waiting = threading.Event()
 
     async def reply(request):
@@ -191,7 +217,8 @@ def test_after_ctrl_c_there_is_no_output_and_the_same_command_goes_on(cli, serve
     assert waiting.wait(60)
     process.send_signal(signal.SIGINT)
     _, err = process.communicate()
-    assert (process.returncode, "Traceback" in err, Path("scored.csv").exists()) == (130, False, False)
+    assert (process.returncode, "Traceback" in err) == (130, False)
+    assert [row["error"] for row in rows_of(scored())] == ["", "", "not finished: the run was interrupted"]
     assert (cli(*TO_FILE, "--store", "runs.db").code, scored(), len(server.requests)) == (0, SCORED, 4)
 
 
@@ -221,13 +248,15 @@ def test_a_large_table_shows_a_few_lines_of_progress(cli):
         ("--each leads.csv --out crew.yaml", "End its name in"),
         ("--each leads.csv --out nowhere/scored.csv", "its folder is missing"),
         ("--each leads.csv --tolerate 1.5", "Give a count"),
-        ("--each leads.csv --engine temporal://127.0.0.1:1", "Leave out"),
+        ("--each leads.csv --chat", "Leave out"),
+        ("--each leads.csv --limit 0", "from 1 up"),
+        ("--each leads.csv --key email", "nothing in email"),
+        ("--each leads.csv --input city=Rome", "'city' is both a column and an input"),
         ("--each absent.csv", "Can't read absent.csv"),
-        ("--each leads.xlsx", "is a workbook"),
         ("--each other.csv", "mentions {name}, which is not an input (Name, city)"),
         ("--each header.csv", "has no rows"),
         ("--each ragged.csv", "Line 5 has more cells"),
-        ("--each broken.jsonl", "line 2, is no JSON object"),
+        ("--each broken.jsonl", "Line 2 is no JSON object"),
     ],
 )
 def test_a_mistake_is_refused_before_any_call(cli, server, flags, cause):

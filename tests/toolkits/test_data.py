@@ -212,3 +212,9 @@ def test_text_that_cannot_be_summarised_costs_no_request_and_the_model_is_told(t
     crew, llm = summarising(tmp_path, text)
     assert cause in crew.run().output
     assert {request.agent for request in llm.requests} == {"Reader"}
+
+
+def test_a_firm_called_total_and_last_rows_with_one_cell_count(sheet):
+    assert total(sheet("firm,amount\nShell,4\nTotal,12\nBP,7\n"))[-1] == "sum of amount: 23"
+    assert total(sheet("firm,amount\na,4\nb,1\nSubtotal,5\nc,7\n"))[-1] == "sum of amount: 12"
+    assert sheet("company,note\nAlpha,call\nBeta,write\nGamma\nDelta\n").describe_csv("a.csv").startswith("4 rows\nc")

@@ -1,1 +1,1 @@
-"""Tables in files, as spreadsheets save them."""
+"""Running a crew over a table, and tables in files as spreadsheets save them."""

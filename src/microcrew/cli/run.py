@@ -5,17 +5,19 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import shutil
 import sys
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from microcrew import Attachment, Crew, Question, Result
-from microcrew._core.graph import Plan, make_plan
-from microcrew._files import write_whole
-from microcrew._tables.each import RowRun, prepare_rows, split_rows
-from microcrew._tables.reading import read_file
+from microcrew._core.graph import make_plan
+from microcrew._tables.each import TableRun
+from microcrew._tables.reading import Source
+from microcrew._tables.table import Table
 from microcrew._tables.writing import check_writable, table_text
 from microcrew._values import as_text, strict_json
 from microcrew.cli.commands import budget_of, load_target
@@ -31,8 +33,8 @@ def run(args: argparse.Namespace) -> int:
     inputs = {name: Attachment(value) if isinstance(value, Path) else value for name, value in args.input}
     if args.message is not None:
         inputs["message"] = sys.stdin.read() if args.message == "-" else args.message
-    if not args.each and (args.table or args.tolerate):
-        raise ConfigError("--out and --tolerate are for a table. Name it with --each FILE.")
+    if not args.each and (args.table or args.tolerate or args.key or args.limit is not None):
+        raise ConfigError("--out, --tolerate, --key and --limit are for a table. Name it with --each FILE.")
     if args.chat and not args.each:
         return _chat(args, crew, inputs)
     if not (crew.store or args.engine) and (args.session or args.rerun or args.answer):
@@ -136,99 +138,55 @@ def _nodes(result: Result) -> Iterator[tuple[str, Any]]:
 
 
 def run_each(args: argparse.Namespace, crew: Crew, shared: dict[str, Any]) -> int:
-    if args.chat or args.session or args.engine:
-        raise ConfigError("--each runs its rows here, in no conversation. Leave out --chat, --session and --engine.")
+    if args.chat or args.session:
+        raise ConfigError("--each runs its rows in no conversation. Leave out --chat and --session.")
+    # With no store of the user's, a spare one keeps what is paid for until the table is whole.
+    spare = None if crew.store or args.engine else Path(tempfile.gettempdir(), f"microcrew-{os.urandom(6).hex()}")
+    crew.store, crew.verbose = crew.store or (spare and spare / "runs.db"), not args.quiet
+    options = {name: getattr(args, name) for name in ("key", "limit", "run_id", "rerun", "engine")}
     tolerate = count_or_share(args.tolerate or 0)
-    rows, notes = read_file(args.each)
+    each = TableRun(crew, args.each, shared, tolerate=tolerate, answers=dict(args.answer), **options)
+    each.prepared.store_is_spare = bool(spare)
     if args.table:
-        if args.table.exists() and args.table.samefile(args.each):
-            raise ConfigError(f"--out {args.table} would replace the input. Give another name.")
-        check_writable(args.table)
-    for note in notes:
-        tell(f"warning: {note}")
-    if "message" not in rows[0] and all(map(_takes_no_input, make_plan(crew).with_tools())):
-        tell("warning: The crew names no column, so no model is shown the rows. Write {column} in a task.")
+        check_writable(args.table, each.source)
+    while each.source.notes:
+        tell(f"warning: {each.source.notes.pop(0)}")
 
-    run = prepare_rows(crew, rows, "rows", tolerate=tolerate, shared=shared)
-    run.run_id = args.run_id or (f"each-{run.crew_name}" if run.store else "")
-    run.rerun, run.answers, run.verbose = args.rerun, dict(args.answer), not args.quiet
-    with suppress(RunError, KeyboardInterrupt):
-        run.run()
-    if not run.result:
-        raise KeyboardInterrupt  # it came before the run began
-    return _deliver(args, run.result, kept=bool(run.store))
+    is_needed = False
+    try:
+        table = each.run()
+        is_needed = bool(table.status != "done" or table.failures or args.limit)
+        if args.quiet and is_needed:
+            tell(str(table))
+        if table.status != "done":
+            explain(args, table.result, kept=True)
+        if is_needed and (spare or (table.status == "done" and not crew.store)):
+            where = f"--store {crew.store}" if spare else f"--run-id {table.result.run_id}"
+            tell(f"What is done is kept. To go on without paying for it again, add {where}")
+        return _deliver(args, table, each.source)
+    finally:
+        if spare and not is_needed:
+            shutil.rmtree(spare, ignore_errors=True)
 
 
-def _takes_no_input(plan: Plan) -> bool:
-    return plan.node.kind in ("crew", "loop", "agent") and not (plan.node.placeholders() or plan.node.toolset())
-
-
-def _deliver(args: argparse.Namespace, result: Result, kept: bool) -> int:
-    rows = split_rows(result)
-    ends = [row.end_of() for row in rows]
-    failures = [{"index": index, "error": end.error} for index, end in enumerate(ends) if end.status == "failed"]
-    table, code = None, EXITS[result.status]
-    if result.status != "done":
-        explain(args, result, kept)
-        tell(_why_no_table(args, len(failures), len(rows), kept))
-    elif not args.table:
-        table = joined(rows)
-    else:
+def _deliver(args: argparse.Namespace, table: Table, source: Source) -> int:
+    code, is_written = EXITS[table.status], False
+    if args.table:
         try:
-            write_whole(args.table, table_text(joined(rows), args.table.suffix))
-        except OSError as error:
-            tell(f"error: Can't write {args.table}: {error.strerror}. The table goes to stdout instead.")
-            table, code = joined(rows), FAILED
-        else:
-            if failures or not args.quiet:
-                failed = f" {len(failures):,} failed, and the last column says why." if failures else ""
-                tell(f"Wrote {count(len(rows), 'row')} to {args.table}.{failed}")
-
+            is_written = bool(table.save(args.table))
+        except (OSError, ConfigError) as error:
+            tell(f"error: Can't write {args.table}: {error}. The table goes to stdout instead.")
+            code = code or FAILED
+    if is_written and (table.failures or not args.quiet):
+        tell(f"Wrote {count(len(table.rows), 'row')} to {args.table}.")
     if args.json:
-        give(args, json.dumps(strict_json({**facts_of(result), "output": table, "failures": failures})))
-    elif table:
-        give(args, table_text(table, (args.table or args.each).suffix).removesuffix("\n"))
+        failures = [{"index": failure.index, "error": failure.error} for failure in table.failures]
+        facts = {
+            **facts_of(table.result),
+            "failures": failures,
+            "estimate": table.estimate and table.estimate.as_dict(),
+        }
+        give(args, json.dumps(strict_json({**facts, "output": None if is_written else table.rows})))
+    elif not is_written:
+        give(args, table_text(table.rows, (args.table or args.each).suffix, source).removesuffix("\n"))
     return code
-
-
-def _why_no_table(args: argparse.Namespace, failed: int, rows: int, kept: bool) -> str:
-    words = ["No table was written."]
-    if failed:
-        words.append(f"{failed:,} of {count(rows, 'row')} failed, and --tolerate is {args.tolerate or 0}.")
-    if not kept:
-        words.append("With --store FILE, the rows that are done are not paid for again.")
-    return " ".join(words)
-
-
-def joined(rows: list[RowRun]) -> list[dict[str, Any]]:
-    """Each row's own columns, then one for each field of the outputs, then the error."""
-    ends = [row.end_of() for row in rows]
-    outputs = [_fields(end.output) if end.status == "done" else {} for end in ends]
-    own = _names(row.inputs for row in rows)
-    taken = set(own)
-    error = _claim("error", taken)
-    fields = {name: _claim(name, taken) for name in _names(outputs)}
-    table = []
-    for row, output, end in zip(rows, outputs, ends, strict=True):
-        line = {name: row.inputs.get(name) for name in own}
-        line |= {column: output.get(name) for name, column in fields.items()}
-        line[error] = end.error or None
-        table.append(strict_json(line))
-    return table
-
-
-def _fields(output: Any) -> dict[str, Any]:
-    plain = strict_json(output)
-    return plain if isinstance(plain, dict) else {"output": plain}
-
-
-def _names(rows: Iterable[Iterable[str]]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row))
-
-
-def _claim(name: str, taken: set[str]) -> str:
-    """A new column never takes the place of another."""
-    while name in taken:
-        name = f"output_{name}"
-    taken.add(name)
-    return name

@@ -102,7 +102,7 @@ class _Builder:
         if isinstance(spec, MapSpec):
             with _at("over"):
                 over = self.names.code(spec.over) if spec.over and ":" in spec.over else spec.over
-            with Map(over, spec.name, tolerate=spec.tolerate) as each:
+            with Map(over, spec.name, tolerate=spec.tolerate, key=spec.key or None) as each:
                 self.members(spec.map, "map")
             return each
         if isinstance(spec, StepSpec):
@@ -118,9 +118,10 @@ class _Builder:
         return remote
 
     def agent(self, spec: AgentSpec, closed: set[str]) -> Agent:
-        agent = Agent(spec.name, spec.backstory, spec.task_description, spec.task_expected_output, llm=self.llm(spec))
-        agent.max_rounds, agent.timeout = spec.max_rounds, spec.timeout
-        agent.sees = spec.sees
+        texts = (spec.name, spec.backstory, spec.task_description, spec.task_expected_output)
+        settings = spec.model_dump(include={"max_rounds", "timeout", "sees", "context_tokens"}, exclude_none=True)
+        agent = Agent(*texts, llm=self.llm(spec), **settings)
+        agent.examples = [(example.input, example.output) for example in spec.examples] or None
         with _at("check"):
             agent.check = self.names.code(spec.check) if spec.check else None
         for index, entry in enumerate(spec.tools):

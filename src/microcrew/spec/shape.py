@@ -102,6 +102,11 @@ class NodeSpec(_Spec):
     when: Names = []
 
 
+class ExampleSpec(_Spec):
+    input: Any
+    output: Any
+
+
 class AgentSpec(NodeSpec):
     """`Agent`'s arguments. `choices` makes it a router, and may map each choice to what it is for."""
 
@@ -116,6 +121,8 @@ class AgentSpec(NodeSpec):
     timeout: float | None = Field(None, gt=0)
     check: Word | None = None
     sees: Names | None = None
+    examples: list[ExampleSpec] = []
+    context_tokens: int | None = Field(None, ge=1)
 
 
 class LoopSpec(NodeSpec):
@@ -139,6 +146,7 @@ def count_or_share(value: Any) -> int | float:
 class MapSpec(NodeSpec):
     over: Word | None = None
     tolerate: Annotated[int | float, BeforeValidator(count_or_share)] = 0
+    key: Names = []
     map: Nodes
 
 

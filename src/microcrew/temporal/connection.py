@@ -80,20 +80,21 @@ async def query(client: Client, workflow: tuple[str, str], name: str, *args: Any
     return (await client.data_converter.decode((await persist(send, on_trouble)).query_result.payloads))[0]
 
 
-# A text with attachments that is too long for one payload goes to its workflow in pages, as signals.
+# A table, or a text with attachments, that is too long for one payload goes to its workflow in pages, as signals.
 
 MAX_MAILED = 30_000_000  # bytes; a history holds 50 MB
 _ATTACHMENT = ";base64,"
 
 
-def reference_to(text: str, what: str) -> TextRef:
+def reference_to(text: str, what: str, is_table: bool = False) -> TextRef:
     """The text itself if it fits a payload, or else the name under which it is to be `sent`."""
-    if size(text) <= MAX_PAYLOAD or _ATTACHMENT not in text:
+    if size(text) <= MAX_PAYLOAD or not (is_table or _ATTACHMENT in text):
         return TextRef(within_limit(text, what))
     if size(text) > MAX_MAILED:
         raise NodeError(
             f"{what} takes {size(text):,} bytes as JSON, and Temporal carries at most {MAX_MAILED:,} with "
-            "attachments. Pass paths that the workers can read, and make each Attachment in a step."
+            "attachments or rows. Pass paths that the workers can read and make each Attachment in a step, "
+            "or split the table."
         )
     return TextRef(mailed=os.urandom(8).hex(), pages=math.ceil(len(text) / PAGE))
 

@@ -10,7 +10,9 @@ from microcrew._core.code import is_ours
 from microcrew._core.graph import Plan
 from microcrew._core.journal import Functions
 from microcrew._models.llm import choose
+from microcrew._tables.each import CrewOnRow, plan_rows
 from microcrew._values import digest
+from microcrew.errors import ConfigError
 from microcrew.temporal.payloads import Values
 
 # Runs in flight hold digests of these, in this order. Any other setting of a node counts only when it is given.
@@ -29,10 +31,22 @@ class Definition:
         for one in self.plans:
             self.parts[repr(one.name)] = digest([self.parts.get(repr(one.name)), self._describe(one)])[:12]
         self.fingerprint = digest(self.parts)
+        self.rows: dict[str, Any] | None = None
+        for one in self.plans:
+            if isinstance(one.node, CrewOnRow):  # The workers know only the crew inside.
+                if one.targets:
+                    raise ConfigError(f"The workers don't have {one.targets[0].name!r}. Leave out engine=.")
+                self.rows, self.fingerprint = one.node.settings, Definition(one.node.crew).fingerprint
         if plan.llm is not None:  # a caller whose crew names no model leaves it to the workers
             self.parts["the crew's llm"] = digest(_models(plan.llm))[:12]
         self.functions = Functions()  # A worker reads the constants of its steps once, before any call changes them.
         self.values = Values(kind for one in self.plans for kind in _types_of(one))
+
+    def over_rows(self, settings: dict[str, Any]) -> Definition:
+        """That of a run of this crew for each row of a table."""
+        definition = Definition(plan_rows(self.plan, **settings))
+        definition.functions = self.functions
+        return definition
 
     def differences(self, parts: dict[str, str]) -> list[str]:
         """The parts of a run's definition that are not as in this one."""

@@ -25,7 +25,7 @@ from microcrew.events import Event, ModelFinished, RunFinished, Status, TextDelt
 from microcrew.temporal import connection
 from microcrew.temporal.connection import PATIENCE, Handle, connect, persist, query, task_queue
 from microcrew.temporal.definition import Definition
-from microcrew.temporal.mailbox import TASK_TIMEOUT, Reader
+from microcrew.temporal.mailbox import SMALLER_HISTORY, TASK_TIMEOUT, Reader
 from microcrew.temporal.payloads import FORMAT, WORKFLOW, Assignment, Start, TextRef, within_limit
 
 
@@ -65,7 +65,8 @@ class TemporalEngine:
                 f"The run {self.run_id!r} is still going, and can't change its crew, inputs or rerun= now. Attach with "
                 f"its run_id alone, or end it with `temporal workflow terminate -w {self.run_id}` and run it again."
             )
-        attach = same and (self.status == "running" or (self.status == "done" and not self.is_resumed))
+        is_final = not (self.is_resumed or self.definition.rows)  # A table that is done may have rows to try again.
+        attach = same and (self.status == "running" or (self.status == "done" and is_final))
         with _explained():
             handle = self.latest if self.latest and attach else await self._start(options)
             return await Follower(self.client, self.definition, options, self.queue).follow(handle)
@@ -112,10 +113,12 @@ class TemporalEngine:
         job = Assignment(options.group, options.start.session, *settings, **began)
         try:
             text = self.definition.values.dumps(job)
-            ref = connection.reference_to(text, "all of it")
+            ref = connection.reference_to(text, "all of it", is_table=bool(self.definition.rows))
         except NodeError as error:
             raise GraphError(f"The run's input can't be sent: {error}") from None
-        start = Start(self.definition.fingerprint, self.run_id, ref, parts=self.definition.parts)
+        start = Start(
+            self.definition.fingerprint, self.run_id, ref, parts=self.definition.parts, rows=self.definition.rows
+        )
         if self.latest:
             start = replace(start, earlier=self.latest.run_id or "")
             with _unless_missing():  # it has closed
@@ -203,7 +206,10 @@ class Follower:
         if isinstance(found, ApplicationError) and found.type == "ConfigError":
             raise ConfigError(found.message)
         if isinstance(found, BaseException):
-            error = f"Temporal ended the run: {found}. What is done is kept: run its run_id again to go on."
+            advice = "What is done is kept: run its run_id again to go on."
+            if "exceeds limit" in str(found):  # Large results have landed together, and would do so again.
+                advice = SMALLER_HISTORY
+            error = f"Temporal ended the run: {str(found).rstrip('.')}. {advice}"
             found = (self._cut_short("failed", error), None, {})
         self.ending.set_result(found)
 

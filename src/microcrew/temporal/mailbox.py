@@ -29,6 +29,7 @@ TASK_TIMEOUT = timedelta(seconds=15)
 ATTEMPTS = 5  # a call that has lost this many workers probably kills them
 # The server's limits are 51,200 events, 50 MB and 2,000 activities. The calls in flight need room to land.
 MAX_EVENTS, MAX_BYTES, MAX_PENDING = 40_000, 40_000_000, 500
+SMALLER_HISTORY = "Split the work over several runs or a large Map, and pass paths or ids in place of large values."
 
 
 class Mailbox:
@@ -157,8 +158,8 @@ def _check_history() -> None:
     events, used = workflow.info().get_current_history_length(), workflow.info().get_current_history_size()
     if events > MAX_EVENTS or used > MAX_BYTES:
         raise NodeError(
-            f"the workflow's history holds {events:,} events and {used:,} bytes, near Temporal's limit. Split the "
-            "work over several runs or a large Map, and pass paths or ids in place of large values."
+            f"the workflow's history holds {events:,} events and {used:,} bytes, near Temporal's limit. "
+            f"{SMALLER_HISTORY}"
         )
 
 

@@ -72,6 +72,7 @@ class Start:
     earlier: str = ""
     parts: dict[str, str] = field(default_factory=dict)  # of the definition, to say where a worker's differs
     format: int = FORMAT
+    rows: dict[str, Any] | None = None  # If the crew runs once for each row, the arguments of `plan_rows`.
 
 
 @dataclass(frozen=True)

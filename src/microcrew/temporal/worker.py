@@ -131,19 +131,20 @@ class Activities:
             of_format_1 = request.startswith('["fields"')  # whose fingerprint no later release can work out
             if fingerprint != self.definition.fingerprint and not of_format_1:
                 raise ConfigError(self.definition.mismatch(f"The worker {self.client.identity}", {}))
-            call = values.loads(request)
+            call, depth = values.loads(request), 0
             if isinstance(call, tuple):  # Before format 3, the call came alone.
-                call, current.id, left = call
+                depth = call[3] if len(call) > 3 else 0
+                call, current.id, left = call[:3]
                 current.spending = Spending(left)
             _sync.current_call.set(current)
-            text = await self._execute(call, events)
+            text = await self._execute(call, depth, events)
         except Exception as failure:
             error = values.dumps(_bounded(failure))
         spent = values.dumps([current.usages, astuple(current.spending.spent)[:3]]) if current.usages else ""
         return Outcome(key, text, error, values.dumps(events), spent=spent)
 
-    async def _execute(self, call: Call[Any], events: list[Any]) -> str:
-        plan = self.definition.plan.find(call.path)
+    async def _execute(self, call: Call[Any], depth: int, events: list[Any]) -> str:
+        plan = self.definition.plan.find(call.path[depth:])
         call = call.bound_to(plan)
         while len(self._overdue) > KEPT_OVERDUE:
             self._overdue.pop(next(iter(self._overdue))).cancel()

@@ -38,6 +38,8 @@ class CrewWorkflow:
     @workflow.run
     async def run(self, start: Start) -> str:
         worker, definition, client = SERVED[workflow.info().task_queue]
+        if start.rows:
+            definition = definition.over_rows(start.rows)
         if not _fits(start, definition):
             # A run that is under way is left for a worker that matches: any other error only fails this turn.
             error = RuntimeError if workflow.unsafe.is_replaying() else ConfigError
@@ -184,7 +186,8 @@ class WorkflowContext(RunContext):
 
     async def dispatch(self, call: Call[T], key: Key) -> T:
         current = None if isinstance(call, AskModel) else _sync.current_call.get()
-        sent = (call.bound_to(None), current and current.id, self.spending.left())
+        depth = 3 if self.began.rows else 0  # The map, the row and the crew come before the path that a worker knows.
+        sent = (call.bound_to(None), current and current.id, self.spending.left(), depth)
         request = self.mailbox.shelve(self.values.dumps(sent))
         once = type(call) is RunTool and (call.approve or call.was_approved)
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextvars
+import itertools
 import re
 import statistics
 import unicodedata
@@ -178,18 +179,29 @@ class Sheet:
         self.header, self.delimiter, self.decimal = table.header, table.delimiter, decimal
         self.notes = table.notes
         self.rows: dict[int, list[str]] = {}
+        last = max((line for line in table.rows if line not in table.doubts), default=0)
         for line, written in table.rows.items():
             row = [tidy(cell) for cell in written]
             words = [cell for cell in row if cell and not is_amount(cell)]
             like_a_total = words and LIKE_A_TOTAL.fullmatch(words[0].rstrip(":"))
-            if like_a_total and len(words) == 1:
-                self.notes.append(f"Left out line {line}, a total: {show(row)}")
+            doubt = table.doubts.get(line, "a total" if like_a_total and len(words) == 1 else "")
+            if doubt and (doubt == "a note" or line >= last or self._adds_up(row)):
+                self.notes.append(f"Left out line {line}, {doubt}: {show(row)}")
                 continue
-            if like_a_total:  # a firm may be called Total
+            if like_a_total:  # A firm may be called Total.
                 self.notes.append(f"Counted line {line}, though it may be a total: {show(row)}")
             self.rows[line] = row
         if len(self.notes) > 20:
             self.notes[20:] = ["There are more such lines."]
+
+    def _adds_up(self, row: list[str]) -> bool:
+        """Whether one of a row's numbers is the sum of some rows just above it, as a subtotal's is."""
+        for (index, cell), mark in itertools.product(enumerate(row), ".,"):
+            if (total := read_amount(cell, mark)) is not None:
+                above = (read_amount(other[index], mark) or Decimal(0) for other in reversed(self.rows.values()))
+                if any(_near(total, added) for added in itertools.accumulate(above)):
+                    return True
+        return False
 
     def find(self, name: str) -> int:
         found = [i for i, title in enumerate(self.header) if title == tidy(name)]
