@@ -1,4 +1,4 @@
-# microcrew run crew.yaml --each leads.csv --out scored.csv --tolerate 25% --store runs.db
+# microcrew run crew.yaml --each leads.csv --key company --out scored.csv --tolerate 25% --store runs.db
 name: leads
 llm: {model: local, temperature: 0} # --llm overrides it
 

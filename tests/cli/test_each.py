@@ -103,7 +103,7 @@ def test_bad_rows_are_tolerated_as_on_a_map_and_every_row_is_written_either_way(
     assert (f"2 of 5 rows failed, and tolerate is {tolerate}" in end.err) == bool(code)
     assert scored().startswith(SCORED + "Bad,Rome,,,")
     assert ["no such lead" in row["error"] for row in rows_of(scored())] == [False] * 3 + [True] * 2
-    assert "Rows 4, 5: Scorer failed" in end.err
+    assert "rows[3], rows[4]: Scorer failed" in end.err
 
 
 @pytest.mark.parametrize(("flags", "code"), [("--budget requests=2", 1), ("--limit 2 --key name", 0)])

@@ -109,10 +109,10 @@ def test_failed_rows_are_grouped_by_cause_and_every_other_row_is_run(capsys):
     assert (table.status, [failure.index for failure in table.failures]) == ("failed", [0, 1, 2, 23])
     assert capsys.readouterr().out.splitlines()[-3:-1] == [
         "Table failed: 24 rows · 20 done · 4 failed",
-        "Rows 1, 3, 24: Greeter failed: 'Hi bad1' is refused",
+        "rows[0], rows[2], rows[23]: Greeter failed: 'Hi bad1' is refused",
     ]
     page = table._repr_html_()
-    assert ("Rows 1, 3, 24" in page, "bad3" in page, "<b>" in page) == (True, True, False)
+    assert ("rows[0], rows[2], rows[23]" in page, "bad3" in page, "<b>" in page) == (True, True, False)
 
 
 def test_it_stops_once_when_the_first_rows_all_fail_alike():

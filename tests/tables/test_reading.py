@@ -101,7 +101,7 @@ CELLS = {"name": "Zoë", "zip": "01234", "seats": 12, "rate": 0.5, "since": date
 
 @pytest.mark.parametrize("suffix", [".xlsx", ".ods", ".xls"])
 def test_a_workbook_keeps_its_types_and_its_sheet_can_be_named(tmp_path, suffix):
-    path, sheets = tmp_path / f"a{suffix}", {"First": {"a": 1, "b": 2}, "Leads": CELLS}
+    path, sheets = tmp_path / f"a{suffix}", {"Cover": {"About": "Leads of May"}, "First": {"a": 1, "b": 2}, "Leads": CELLS}
     if suffix == ".xls":
         book = xlwt.Workbook()
         for name, row in sheets.items():
@@ -116,8 +116,8 @@ def test_a_workbook_keeps_its_types_and_its_sheet_can_be_named(tmp_path, suffix)
                 pd.DataFrame([row]).to_excel(book, sheet_name=name, index=False)
     assert read_file(f"{path}#Leads") == ([CELLS], [])
     rows, (note,) = read_file(path)
-    assert (rows, note.endswith("#Leads")) == ([{"a": 1, "b": 2}], True)
-    with pytest.raises(ConfigError, match="Its sheets are: First, Leads"):
+    assert (rows, note.endswith("#Cover")) == ([{"a": 1, "b": 2}], True)
+    with pytest.raises(ConfigError, match="Its sheets are: Cover, First, Leads"):
         read_file(f"{path}#Other")
 
 

@@ -143,12 +143,12 @@ def _read_workbook(data: bytes, sheet: str | None, source: Source) -> Grid:
     try:
         book = calamine.load_workbook(io.BytesIO(data))
         visible = [one.name for one in book.sheets_metadata if one.visible == calamine.SheetVisibleEnum.Visible]
-        filled = (name for name in visible if book.get_sheet_by_name(name).height)
-        chosen = sheet or next(filled, book.sheet_names[0])
+        sizes = {name: min((one := book.get_sheet_by_name(name)).height, one.width, 2) for name in visible}
+        chosen = sheet or max(sizes, key=sizes.__getitem__)  # The first with a table, and not a cover of a few lines.
         if chosen not in book.sheet_names:
             raise ToolError(f"It has no sheet {chosen!r}. Its sheets are: {', '.join(book.sheet_names)}.")
-        if other := not sheet and next(filled, None):
-            source.notes.append(f"Read the sheet {chosen!r}. To read another, name it: {source.path}#{other}")
+        if not sheet and (others := [name for name in visible if sizes[name] and name != chosen]):
+            source.notes.append(f"Read the sheet {chosen!r}. To read another, name it: {source.path}#{others[0]}")
         cells = book.get_sheet_by_name(chosen).to_python(skip_empty_area=False)
     except calamine.CalamineError as error:
         raise ToolError(f"It can't be opened as a workbook ({error}). Save it again, with no password.") from None

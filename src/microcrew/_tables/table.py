@@ -98,15 +98,15 @@ class Table:
         return dotted(count(len(self.rows), "row"), *(any_of(number, word) for word, number in counts.items()))
 
     def _remarks(self) -> list[str]:
-        """The failed rows by cause, the commonest first, and what the rest would cost. Rows count from 1 here."""
+        """The failed rows by cause, the commonest first, and what the rest would cost."""
         by_cause = defaultdict(list)
         for failure in self.failures:
             by_cause[cause_of(failure.error)].append(failure)
         lines = []
         for alike in sorted(by_cause.values(), key=len, reverse=True)[:MAX_SHOWN]:
-            numbers = ", ".join(str(failure.index + 1) for failure in alike[:MAX_SHOWN])
+            numbers = ", ".join(f"rows[{failure.index}]" for failure in alike[:MAX_SHOWN])
             more = f" and {len(alike) - MAX_SHOWN:,} more" if alike[MAX_SHOWN:] else ""
-            lines.append(f"{'Rows' if alike[1:] else 'Row'} {numbers}{more}: {one_line(alike[0].error, 300)}")
+            lines.append(f"{numbers}{more}: {one_line(alike[0].error, 300)}")
         if len(by_cause) > MAX_SHOWN:
             lines.append(f"The column of errors has {count(len(by_cause) - MAX_SHOWN, 'more cause')}.")
         if self.estimate and self.estimate.requests:
