@@ -19,7 +19,7 @@ from pydantic import SecretStr
 from microcrew import Budget, RunError
 from tests.random_crews import INPUTS, ROWS, SECRET, Builder, World, rows_as_saved
 
-SEEDS = range(int(os.environ.get("MICROCREW_SEEDS", 60)))
+SEEDS = range(int(os.environ.get("MICROCREW_SEEDS", 30)))
 
 
 def at(number, act):

@@ -214,6 +214,7 @@ class Run(RunOptions):
             await self._send_session_along()
         else:
             engine = context = RunContext(self, journal, ModelClient(self.deltas), outer.spending if outer else None)
+            journal.functions.add_all(plans)
             llms = [plan.llm for plan in plans if plan.node.uses_model]
             context.client.check(llms, priced=context.spending.counts_dollars)
         if writer:
@@ -224,7 +225,9 @@ class Run(RunOptions):
         journal.close()
         if outer:
             outer.usages.append(end.usage)
-        end, cause = await self._save(Ending(replace(end, failures=tuple(self.trace.failed_items)), cause), writer)
+        if self.trace.failed_items:
+            end = replace(end, failures=tuple(self.trace.failed_items))
+        end, cause = await self._save(Ending(end, cause), writer)
         self.trace.add(end)
         self.result = Result(self.trace, self.crew_name, start, journal, cause)
         if self.on_result:
@@ -369,6 +372,9 @@ class Run(RunOptions):
             from microcrew._stores.migrations import read_opening
 
             kept = read_opening(writer.run.opening, is_needed=given is None and not self.resume)
+        is_plain = not (kept or self.resume or self.answers) and self.session is None and self.history is None
+        if is_plain:
+            return RunStart(dict(given or {}), salt=_new_salt())
         if self.answers and not (kept or self.resume):
             raise ConfigError("answers= continues a paused run. Give resume=result, or the run_id of a stored run.")
         start = self.resume._start if self.resume else kept or RunStart(salt=_new_salt())
@@ -405,12 +411,14 @@ class Run(RunOptions):
             for name in plan.node.parameters():
                 if name in start.deps and name not in plan.deps and name not in start.inputs:
                     raise GraphError(f"This run had {name!r} among its deps, which are never kept. Give it again.")
-        return replace(start, deps=tuple(self.plan.deps))
+        return replace(start, deps=tuple(self.plan.deps)) if self.plan.deps or start.deps else start
 
     def _with_reruns(self, start: RunStart, plans: list[Plan]) -> RunStart:
         """A rerun gives a node's calls new keys, for good. One that has paused goes on when it is answered."""
         given = [self.rerun] if isinstance(self.rerun, str | Node) else self.rerun
         names = tuple(getattr(name, "name", name) for name in given)
+        if not (names or start.rerunning):
+            return start
         for name in names:
             if not any(plan.name == name for plan in plans):
                 raise GraphError(f"rerun= names {name!r}, which is no node of this crew. Check its spelling.")

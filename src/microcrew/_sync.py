@@ -61,9 +61,14 @@ def call_id() -> str:
     return call.id if call else os.urandom(16).hex()
 
 
-def in_notebook() -> bool:
+def notebook_shell() -> Any:
+    """IPython's shell, if it is loaded."""
     ipython = sys.modules.get("IPython")
-    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+    return ipython and ipython.get_ipython()
+
+
+def in_notebook() -> bool:
+    return hasattr(notebook_shell(), "kernel")
 
 
 def _background() -> asyncio.AbstractEventLoop:

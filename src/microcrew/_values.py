@@ -13,6 +13,7 @@ import hashlib
 import importlib
 import itertools
 import json
+import re
 import sys
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -107,7 +108,10 @@ _FORMS: dict[str, Form] = {
     "fractions.Fraction": Form(str),
     "ipaddress._IPAddressBase": Form(str),
     "pathlib.PurePath": Form(str),
+    "re.Pattern": Form(lambda pattern: [pattern.pattern, pattern.flags], lambda _, parts: re.compile(*parts)),
     "uuid.UUID": Form(str),
+    "zoneinfo.ZoneInfo": Form(str),
+    "pydantic_core.Url": Form(str),
     "pydantic._BaseUrl": Form(str),
     "pydantic.BaseModel": Form(lambda model: dict(iter(model)), lambda kind, fields: kind.model_construct(**fields)),
     "numpy.datetime64": Form(str),

@@ -7,12 +7,13 @@ import pkgutil
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, TypedDict, Unpack
 
+from microcrew._core.context import NO_BUDGET
 from microcrew._core.graph import Group, Node, explains_mistakes, make_plan, open_groups
 from microcrew._core.scheduler import Output, Scope, Upstream, run_members
 from microcrew._messages import Budget, Question
 from microcrew._models.llm import LLMLike
 from microcrew._run import HandOvers, History, Inputs, Run, RunsTables, Sessions
-from microcrew._sync import in_notebook
+from microcrew._sync import in_notebook, notebook_shell
 from microcrew.agent import Agent
 from microcrew.errors import ConfigError, GraphError, no_attribute
 from microcrew.events import Event
@@ -31,7 +32,7 @@ _IN_OTHER_LIBRARIES = {
     **dict.fromkeys(("kickoff", "invoke", "run_sync"), 'crew.run({"topic": "the sea"})'),
     **dict.fromkeys(("kickoff_async", "akickoff", "ainvoke"), 'await crew.arun({"topic": "the sea"})'),
 }
-_results_in_notebook: dict[str, Result] = {}  # each crew's latest, by name, to outlast its cell being run again
+_results_in_notebook: dict[str, Result | None] = {}  # each crew's latest, by name, to outlast its cell being run again
 
 
 class RunArguments(TypedDict, total=False):
@@ -125,7 +126,7 @@ class Crew(Group, RunsTables):
     @property
     def last_result(self) -> Result | None:
         """Its latest run's, also after a failure or Ctrl-C. In a notebook, a crew that is defined again keeps it."""
-        earlier = _results_in_notebook.get(self._stored_name)
+        earlier = _results_in_notebook.get(self._name_in_notebook)
         if self._last_result is None and earlier and any(node.name in earlier for node in self.agents):
             return earlier
         return self._last_result
@@ -133,9 +134,18 @@ class Crew(Group, RunsTables):
     @last_result.setter
     def last_result(self, result: Result | None) -> None:
         self._last_result = result
-        _results_in_notebook.pop(self._stored_name, None)
-        if result and in_notebook():
-            _results_in_notebook[self._stored_name] = result
+        if name := self._name_in_notebook:
+            _results_in_notebook[name] = result
+
+    @property
+    def _name_in_notebook(self) -> str:
+        """By this a crew that is defined again finds its result: its name, or else the variable that holds it."""
+        if not in_notebook():
+            return ""
+        if self._name:
+            return self._name
+        variables = notebook_shell().user_ns.items()
+        return next((f"={name}" for name, value in list(variables) if value is self and not name.startswith("_")), "")
 
     @property
     def _stored_name(self) -> str:
@@ -220,7 +230,7 @@ class Crew(Group, RunsTables):
         if given.get("engine") and given.get("deps"):
             raise ConfigError("deps never leave their process. Give them to the crew that the workers load.")
         plan = make_plan(self, given.pop("llm", None), given.pop("deps", None))
-        given.setdefault("budget", self.budget or Budget())
+        given.setdefault("budget", self.budget or NO_BUDGET)
 
         def keep(result: Result, received: HandOvers) -> None:
             self.last_result = result

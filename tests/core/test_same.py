@@ -1,6 +1,7 @@
 """When two values, rows or steps are the same: a resume repeats no work, and replays nothing stale."""
 
 import math
+import re
 import sqlite3
 import stat
 import threading
@@ -54,7 +55,7 @@ BILL = Bill(Decimal("1.10"), (date(2026, 1, 2),))
 TYPED = [
     *(Decimal("19.90"), Fraction(1, 3), UUID(int=7), Path("a/b.csv"), Colour.RED, Size.SMALL, b"\xff\x00"),
     *(date(2026, 1, 2), datetime(2026, 1, 2, 3, tzinfo=UTC), time(3, 4), timedelta(days=1, microseconds=2)),
-    *((1, "a"), {3, 1}, frozenset("ab"), {1: "a", (2, 3): None}, Point(1, 2), range(3)),
+    *((1, "a"), {3, 1}, frozenset("ab"), {1: "a", (2, 3): None}, Point(1, 2), range(3), re.compile("a+", re.I)),
     *(Counter("aab"), OrderedDict(b=1, a=2), defaultdict(list, a=[1])),
     *(BILL, Order(bill=BILL, note=(1, Colour.BLUE)), [{"deep": [(BILL,)]}]),
     *(np.arange(4.0).reshape(2, 2), np.int64(3), pd.Timestamp("2026-01-02", tz="UTC"), pd.Series([1, 2], name="n")),

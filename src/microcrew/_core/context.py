@@ -46,6 +46,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Ask = Callable[[Question], Awaitable[Any]]  # It gives a person's answer, or None if nobody is there.
 
+NO_BUDGET = Budget()
 TOOLS_PER_SLOT = 2  # This many tool calls may be at work in the whole run, for each node that may be.
 KEY_FORMAT = 3
 
@@ -153,8 +154,7 @@ class RunContext:
 
     async def _run_graph(self, scope: Scope) -> tuple[Status, Outputs | None, str]:
         """Run the crew, between reading what its last attempt noted and noting the same for the next."""
-        functions, has_budget = self.journal.functions, self.options.budget != Budget()
-        self.read_code()
+        functions, has_budget = self.journal.functions, self.options.budget != NO_BUDGET
         if functions.have_constants:
             functions.pinned = await self.read_note("pinned") or {}
         if has_budget and (spent := await self.read_note("spent")):
@@ -168,9 +168,6 @@ class RunContext:
             self.spending.spent.seconds += self.now() - self.totals[()].started
             self.write_note("spent", vars(self.spending.spent))
         return status, outputs, error
-
-    def read_code(self) -> None:
-        self.journal.functions.add_all(self.options.plan.with_tools())
 
     def pin_constants(self) -> None:
         if self.journal.functions.pin_what_has_changed():

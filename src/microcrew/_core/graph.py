@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
+from microcrew import _sync
 from microcrew._messages import NodePath, Outline, address
 from microcrew.errors import ConfigError, GraphError, ToolError
 from microcrew.tools import Tool, tool_name
@@ -171,7 +172,7 @@ def join(node: Node, group: Group | None) -> None:
     """Make a node a member of a group, with whatever it was wired to outside any group."""
     if group is None:
         return
-    arriving = [node]
+    arriving, arrived = [node], []
     while arriving:
         node = arriving.pop()
         if node is group:
@@ -181,6 +182,26 @@ def join(node: Node, group: Group | None) -> None:
             own = node._edges
             group._members[node] = Edges(dict(own.sources), dict(own.targets), own.loose_ends)
             arriving += reversed([*own.sources, *own.targets])
+            arrived.append(node)
+    for node in arrived:
+        if node._cell is not None and not isinstance(node, Group):
+            _keep_the_newer(node, group)
+
+
+def _keep_the_newer(node: Node, group: Group) -> None:
+    """In a notebook, a node whose cell is run again takes the place and the edges of the one that it made before."""
+    other = group._by_name.setdefault(node.name, node)
+    if other._cell == node._cell or other.name != node.name or other not in group._members:
+        return
+    old, new = sorted((node, other), key=lambda one: one._cell or 0)
+    group._by_name[node.name] = new
+    was, now = group._members[old], group._members[new]
+    now.sources, now.targets = was.sources | now.sources, was.targets | now.targets
+    group._members = {new if member is old else member: edges for member, edges in group._members.items()} | {new: now}
+    for edges in group._members.values():
+        edges.sources = {new if source is old else source: whens for source, whens in edges.sources.items()}
+        edges.targets = {new if target is old else target: None for target in edges.targets}
+    old._group = old._made_in = None
 
 
 def _neighbours(node: Node, incoming: bool) -> list[Node]:
@@ -271,6 +292,7 @@ class Node(Wireable):
         self._edges = Edges()  # its edges outside any group
         self._group: Group | None = None  # where it was last wired, which is what `dependencies` shows
         self._made_in: Group | None = None
+        self._cell = _sync.notebook_shell().execution_count if _sync.in_notebook() else None
         if groups := open_groups.get():
             self._made_in = groups[-1]
             join(self, self._made_in)
@@ -386,6 +408,7 @@ class Group(Node):
 
     def __init__(self, name: str | None) -> None:
         self._members: dict[Node, Edges] = {}
+        self._by_name: dict[str, Node] = {}  # Those of them that a notebook has made.
         super().__init__(name or "")
 
     @property

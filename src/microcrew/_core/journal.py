@@ -215,6 +215,8 @@ class Journal:
 
     def replay(self, key: Key, call: Call[Any]) -> Any:
         """The recorded outcome, or `MISSING`."""
+        if not self.store and key.name not in self.outcomes and not key.old_names:
+            return MISSING
         if (text := self._kept_text(key)) is not None:
             with suppress(ValueError):
                 outcome = call.load(text)
