@@ -450,3 +450,7 @@ def test_a_map_knows_its_rows_by_its_key(load):
     crew = load("agents: [{name: M, over: rows, key: id, map: [{name: A, task_description: Work.}]}]", [])
     with pytest.raises(GraphError, match="same key"):
         crew.run({"rows": [{"id": 1, "note": "a"}, {"id": 1, "note": "b"}]})
+
+
+def test_an_agent_takes_context_tokens(load):
+    assert load(agent("context_tokens: 4000")).agents[0].context_tokens == 4000
