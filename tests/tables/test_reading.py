@@ -101,7 +101,10 @@ CELLS = {"name": "Zoë", "zip": "01234", "seats": 12, "rate": 0.5, "since": date
 
 @pytest.mark.parametrize("suffix", [".xlsx", ".ods", ".xls"])
 def test_a_workbook_keeps_its_types_and_its_sheet_can_be_named(tmp_path, suffix):
-    path, sheets = tmp_path / f"a{suffix}", {"Cover": {"About": "Leads of May"}, "First": {"a": 1, "b": 2}, "Leads": CELLS}
+    path, sheets = (
+        tmp_path / f"a{suffix}",
+        {"Cover": {"About": "Leads of May"}, "First": {"a": 1, "b": 2}, "Leads": CELLS},
+    )
     if suffix == ".xls":
         book = xlwt.Workbook()
         for name, row in sheets.items():
