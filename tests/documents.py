@@ -5,7 +5,7 @@ import math
 import random
 
 import docx
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from reportlab.lib.utils import ImageReader
 from reportlab.pdfgen.canvas import Canvas
 
@@ -45,3 +45,35 @@ def word(*paragraphs, table=()):
             cell.text = text
     document.save(data)
     return data.getvalue()
+
+
+def drawn(draw):
+    """A PDF whose page is what a function draws on a canvas."""
+    canvas = Canvas(None)
+    draw(canvas)
+    canvas.showPage()
+    return canvas.getpdfdata()
+
+
+BILL = [("Item", "Debit", "Credit"), ("Rent", "640", ""), ("Refund", "", "75")]
+BILL_TEXT = "| Item | Debit | Credit |\n| Rent | 640 |  |\n| Refund |  | 75 |"
+
+
+def photo(angle=0):
+    """A PNG of `BILL`."""
+    image, data = Image.new("RGB", (740, 740), "white"), io.BytesIO()
+    for line, row in enumerate(BILL):
+        for column, text in enumerate(row):
+            ImageDraw.Draw(image).text((100 + 200 * column, 200 + 50 * line), text, "black", ImageFont.load_default(30))
+    image.rotate(angle, fillcolor="white").save(data, "PNG")
+    return data.getvalue()
+
+
+def scan(footer="Page 1 of 1"):
+    """A PDF that is a picture of `BILL`, with a typed line at its foot."""
+
+    def draw(canvas):
+        canvas.drawImage(ImageReader(io.BytesIO(photo())), 0, 200, 595, 595)
+        canvas.drawString(250, 30, footer)
+
+    return drawn(draw)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import copy
 import hashlib
 import io
 import os
@@ -37,7 +38,6 @@ class Attachment:
     """
 
     def __init__(self, source: str | os.PathLike[str] | bytes, media_type: str | None = None) -> None:
-
         if isinstance(source, bytes | bytearray | memoryview):
             self._hold(bytes(source), "")
         elif isinstance(source, str | os.PathLike):
@@ -173,18 +173,18 @@ def check_readable(data: bytes, media_type: str, name: str) -> None:
         raise GraphError(f"{name} is damaged: its end is missing. Save or download it again.")
     with suppress(ConfigError):
         if kind == "pdf":
-            pdf_page_count(data, name)
-        else:
-            _check_picture(data, kind, name)
+            with opened_pdf(data, name):
+                return
+        check_picture(data, name)
 
 
-def _check_picture(data: bytes, kind: str, name: str) -> None:
+def check_picture(data: bytes, name: str) -> None:
     pillow = require("PIL.Image", "documents")
     try:
-        with pillow.open(io.BytesIO(data), formats=[kind.upper()]) as picture:
+        with pillow.open(io.BytesIO(data), formats=["PNG", "JPEG", "GIF", "WEBP", "TIFF", "BMP"]) as picture:
             if picture.width * picture.height > MAX_PIXELS:
                 raise pillow.DecompressionBombError
-            if kind == "png":
+            if picture.format == "PNG":
                 picture.verify()  # by its checksums, which is quicker than decoding it
             else:
                 picture.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
@@ -195,40 +195,13 @@ def _check_picture(data: bytes, kind: str, name: str) -> None:
         raise GraphError(f"{name} is damaged, and can't be read as a picture. Save or download it again.") from None
 
 
-# A PDF's pages, as text or as pictures.
-
-LONGEST_SIDE = 1568  # pixels of a page's picture; services shrink what is larger
-LINE_END_HYPHEN = re.compile("[\x02\ufffe]")  # as PDFium marks it
-
 # PDFium is not thread-safe, even on different files. So all that it opens is also closed under this lock.
 _pdfium_lock = threading.Lock()
 
 
-def pdf_page_count(data: bytes, name: str = "The PDF") -> int:
-    """How many pages a PDF has. Here and below, a damaged or locked one is a `GraphError` that gives its `name`."""
-    with _opened(data, name) as document:
-        return len(document)
-
-
-def pdf_page_texts(data: bytes, name: str = "The PDF") -> list[str]:
-    """The text of each page. A page that has none, such as a scan, gives an empty string."""
-    with _opened(data, name) as document:
-        return [_text(document, index) for index in range(len(document))]
-
-
-def pdf_page_image(data: bytes, number: int, name: str = "The PDF") -> bytes:
-    """One page as a PNG. The first page has the number 1."""
-    require("PIL", "documents")
-    png = io.BytesIO()
-    with _opened(data, name) as document, closing(document[number - 1]) as page:
-        scale = LONGEST_SIDE / max(page.get_size())
-        with closing(page.render(scale=scale)) as bitmap:
-            bitmap.to_pil().save(png, "PNG")
-    return png.getvalue()
-
-
 @contextmanager
-def _opened(data: bytes, name: str) -> Iterator[Any]:
+def opened_pdf(data: bytes, name: str) -> Iterator[Any]:
+    """A damaged or locked PDF is a `GraphError` that gives its `name`."""
     pdfium = require("pypdfium2", "documents")
     with _pdfium_lock:
         try:
@@ -241,16 +214,24 @@ def _opened(data: bytes, name: str) -> Iterator[Any]:
             raise GraphError(f"{name} is damaged, and can't be read as a PDF. Save or download it again.") from None
 
 
-def _text(document: Any, index: int) -> str:
-    if document.formenv:
-        with closing(document[index]) as page:
-            page.flatten()  # which makes what was typed into a form part of the page, in memory
-    with closing(document[index]) as page, closing(page.get_textpage()) as text_page:
-        text: str = text_page.get_text_bounded()
-    return LINE_END_HYPHEN.sub(_hyphen, text).replace("\r\n", "\n").strip()
+# Services take a picture of this size, even as base64 and among many others.
+MAX_SENT_BYTES, MAX_SENT_SIDE = 3_000_000, 2000
+EXIF_ORIENTATION = 0x0112
 
 
-def _hyphen(found: re.Match[str]) -> str:
-    """One before a small letter only broke a word. Any other belongs to a name or a code."""
-    following = found.string[found.end() : found.end() + 1]
-    return "" if following.islower() else "-"
+def fit_to_send(picture: Attachment) -> Attachment:
+    """A picture upright and small enough for any service. It keeps its digest, by which prompts and calls know it."""
+    try:
+        image = require("PIL.Image", "documents").open(io.BytesIO(picture.data))
+    except ConfigError:
+        return picture
+    side, kind, fitted = MAX_SENT_SIDE, "JPEG" if picture.media_type == "image/jpeg" else "PNG", copy.copy(picture)
+    must_change = image.getexif().get(EXIF_ORIENTATION, 1) != 1 or max(image.size) > side
+    while must_change or len(fitted.data) > MAX_SENT_BYTES:
+        image = require("PIL.ImageOps", "documents").exif_transpose(image)
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        image.thumbnail((side, side))
+        image.save(saved := io.BytesIO(), kind, quality=90)
+        fitted.data, fitted.media_type = saved.getvalue(), f"image/{kind.lower()}"
+        side, must_change = max(image.size) * 3 // 4, False
+    return fitted

@@ -1,16 +1,29 @@
 """Pictures and PDFs on their way to each provider."""
 
-import pytest
+import base64
+import io
+import random
+import sys
 
-from microcrew import Agent, Attachment, Crew, RunError
+import pytest
+from PIL import Image, ImageOps
+
+from microcrew import Agent, Attachment, Crew, RunError, _pages
 from microcrew._models import local
-from tests.documents import pdf, picture
+from tests.documents import pdf, photo, picture, scan
 from tests.model_server import Say, error, tool_call
 from tests.models.services import objects_in
 
 PICTURE, OTHER = Attachment(picture(seed=1)), Attachment(picture(seed=2, kind="JPEG"))
 INVOICE = Attachment(pdf("Total: 40 EUR", None))
 READS_PDFS = ("openai", "anthropic", "azure", "openrouter")
+
+
+@pytest.fixture(autouse=True)
+def ocr_only_in_model_tests(request, monkeypatch):
+    _pages.for_model.cache_clear()
+    if not request.node.get_closest_marker("model"):
+        monkeypatch.setitem(sys.modules, "rapidocr", None)
 
 
 def as_sent(provider, attachment):
@@ -152,3 +165,59 @@ def test_pacing_counts_a_picture_by_its_cost_and_not_by_its_bytes(model_server):
     # The bucket gains 10,000 tokens a second. As text, the picture would be 670,000 tokens.
     assert waits(remaining=3000) == 0
     assert waits(remaining=0) < 0.3
+
+
+def sent_picture(service, data):
+    """The bytes that Anthropic gets for a picture, whose label must stay that of the original."""
+    attachment = Attachment(data)
+    assert look_at(service, attachment).output == "ok"
+    assert str(attachment) in str(service.requests[0]) and attachment.data == data
+    (source,) = (found for found in objects_in(service.requests[0]) if found.get("type") == "base64")
+    sent = base64.b64decode(source["data"])
+    assert Image.open(io.BytesIO(sent)).get_format_mimetype() == source["media_type"]
+    return sent
+
+
+@pytest.mark.parametrize(("kind", "orientation"), [*(("JPEG", each) for each in range(2, 9)), ("PNG", 6), ("WEBP", 8)])
+def test_a_photo_is_sent_upright(at, kind, orientation):
+    image, exif, data = Image.new("RGB", (400, 300), "white"), Image.Exif(), io.BytesIO()
+    image.paste("black", (0, 0, 100, 100))
+    exif[0x0112] = orientation
+    image.save(data, kind, exif=exif)
+    sent, upright = Image.open(io.BytesIO(sent_picture(at("anthropic"), data.getvalue()))), Image.open(data)
+    assert 0x0112 not in sent.getexif() and sent.size == ((300, 400) if orientation > 4 else (400, 300))
+    dark = [
+        each.convert("L").point(lambda value: value < 128).getbbox()
+        for each in (sent, ImageOps.exif_transpose(upright))
+    ]
+    assert dark[0] == dark[1]
+
+
+@pytest.mark.parametrize(("kind", "size"), [("JPEG", (4032, 3024)), ("PNG", (1300, 1300)), ("PNG", (9000, 90))])
+def test_a_large_picture_is_shrunk(at, kind, size):
+    data = io.BytesIO()
+    Image.frombytes("RGB", size, random.Random(0).randbytes(3 * size[0] * size[1])).save(data, kind)
+    sent = sent_picture(at("anthropic"), data.getvalue())
+    width, height = Image.open(io.BytesIO(sent)).size
+    assert len(base64.b64encode(sent)) <= 4_000_000 and 900 < width <= 2000
+    assert width / height == pytest.approx(size[0] / size[1], rel=0.01)
+
+
+def test_a_scan_with_a_typed_footer_is_sent_as_a_picture_too(at):
+    service = at("groq")
+    assert look_at(service, Attachment(scan())).output == "ok"
+    assert "Page 1 of 1" in str(service.requests[0]) and "image_url" in str(service.requests[0])
+
+
+def test_a_model_that_cannot_see_is_told_of_the_picture_on_a_page_with_text(at):
+    service = at("groq")
+    assert look_at(service, Attachment(scan()), llm=service.llm("openai/gpt-oss-120b")).output == "ok"
+    assert "Page 1 of 1" in service.told and "a picture, which is left out" in service.told
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("make", [photo, scan])
+def test_a_model_that_cannot_see_gets_what_ocr_reads(at, make):
+    service = at("groq")
+    assert look_at(service, Attachment(make()), llm=service.llm("openai/gpt-oss-120b")).output == "ok"
+    assert "| Refund |  | 75 |" in service.told and "image_url" not in str(service.requests)

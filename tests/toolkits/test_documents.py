@@ -11,9 +11,9 @@ import pytest
 from microcrew import ConfigError, Crew, StoreError, ToolError, step
 from microcrew.testing import ScriptedLLM, call
 from microcrew.toolkits import Documents, Tasks
-from microcrew.toolkits.documents import Passage, index, reading
+from microcrew.toolkits.documents import Passage, index, reading, toolkit
 from microcrew.toolkits.embedding import Embedder
-from tests.documents import pdf, word
+from tests.documents import BILL_TEXT, pdf, photo, scan, word
 
 pytestmark = pytest.mark.model
 
@@ -66,7 +66,7 @@ def test_each_kind_of_file_is_found_by_meaning_with_its_file_and_page(holding):
     assert best(documents, "making bread")[:2] == ("sub/b.MD", None)
     assert best(documents, "price of coffee") == ("c.html", None, "Café: an espresso is 2 €.")
     assert best(documents, "How much vacation do employees get?")[:2] == ("d.pdf", 2)
-    assert best(documents, "railway ticket") == ("e.docx", None, "Fares\nTrain to Oslo | 40")
+    assert best(documents, "railway ticket") == ("e.docx", None, "Fares\n\n| Train to Oslo | 40 |")
     assert documents.search("What is a quasar?") == []
     assert documents.search_documents("What is a quasar?") == "The documents hold nothing about that."
 
@@ -149,15 +149,32 @@ def test_a_resumed_run_gets_a_steps_passages_back_without_a_search(holding, fold
     assert crew.run("beagle", run_id="one").output == [Passage("a.pdf", 2, DOG)]
 
 
-def test_a_large_folder_never_answers_from_a_changed_file_or_misses_a_new_one(holding, monkeypatch):
-    for name, value in {"LARGE": 0, "TRUSTED": 10**9, "MAX_TRUST": 100}.items():
-        monkeypatch.setattr(reading, name, value)
-    documents = holding({"a.txt": "The fee is 10 euros."})
-    documents.search("fee")
-    holding({"a.txt": "The fee is 200 euros."})
-    assert best(documents, "fee")[2] == "The fee is 200 euros."
-    holding({"b.txt": DOG})
-    assert best(documents, "beagle")[0] == "b.txt"
+def test_a_large_folder_is_listed_again_only_after_a_change(holding, monkeypatch):
+    documents = holding({"a.txt": "The fee is 10 euros.", "sub/b.txt": BREAD})
+    monkeypatch.setattr(toolkit, "LARGE", 0)
+    documents.search("fee"), documents.search("fee")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", pytest.fail)
+        assert best(documents, "fee")[0] == "a.txt"
+    for name, text in [("a.txt", "The fee is 200 euros."), ("sub/b.txt", DOG), ("new/c.txt", "Parking is free.")] * 2:
+        holding({name: text})
+        assert best(documents, text) == (name, None, text)
+
+
+def test_a_scan_names_the_extra_and_is_read_once_that_is_installed(holding, monkeypatch):
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match=r"microcrew\[ocr\]"):
+        patch.setitem(sys.modules, "rapidocr", None)
+        told = holding({"a.pdf": scan(), "b.png": photo()}).search_documents("refund")
+    assert "Not searched: a.pdf" in told and "Not searched: b.png" in told
+    assert {passage.path for passage in holding({}).search("refund") if BILL_TEXT in passage.text} == {"a.pdf", "b.png"}
+
+
+def test_what_an_earlier_release_read_is_read_again(holding, folder):
+    holding({"a.html": "<p>10<sup>2</sup> copies</p>"}).search("copies")
+    with closing(sqlite3.connect(folder.with_name("index.db"))) as db, db:
+        db.execute("UPDATE documents SET stamp = ?", (str(reading._stamp((folder / "a.html").stat())),))
+        db.execute("UPDATE passages SET text = '102 copies'")
+    assert best(holding({}), "copies")[2] == "10^2 copies"
 
 
 def test_a_renamed_file_is_not_embedded_again(holding, folder, embedded):
@@ -191,17 +208,19 @@ def test_an_interrupt_keeps_what_was_indexed_and_progress_is_shown(holding, embe
     [
         ("b.pdf", pdf("Secret", password="key"), "is locked"),
         ("b.pdf", b"%PDF-1.7", "is damaged"),
-        ("b.pdf", pdf(None), "has no text. If it is a scan"),
-        ("b.pdf", pdf("Cover", None), "has no text on page 2"),
-        ("b.docx", b"PK", "is damaged"),
-        ("b.doc", b"old", "Save it as .docx"),
+        ("b.pdf", pdf(None), "has a scan or a picture that was not read"),
+        ("b.pdf", pdf("Cover", None), "on page 2"),
+        ("b.docx", b"PK", "can't be read"),
+        ("b.doc", b"old", "can't be read"),
+        ("b.png", b"none", "is damaged"),
+        ("b.mp3", b"ID3", "of a kind that is not read"),
         ("b.txt", "Café".encode("cp1252"), "Save it as UTF-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_an_unreadable_file_is_named_once_and_skipped(holding, name, content, cause):
     for documents in (holding({"a.txt": DOG, name: content}), holding({})):
-        with pytest.warns(UserWarning, match=f"{name} .*{cause}"):
+        with pytest.warns(UserWarning, match=f"{name}.*{cause}"):
             assert best(documents, "beagle")[0] == "a.txt"
         with warnings.catch_warnings(action="error"):
             assert f"Not searched: {name}" in documents.search_documents("beagle")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import codecs
 import re
+from collections import defaultdict
 from contextlib import suppress
 from html.parser import HTMLParser
+from itertools import count, product
 
 # The charset labels of mails and pages, read as a browser reads them.
 #
@@ -62,53 +64,101 @@ def decode(data: bytes, codec: str | None, errors: str = "replace") -> str:
     return data.decode(marked or codec or "utf-8", errors)
 
 
-# All the text of an HTML mail or document, with a line for each paragraph or row.
+# All the text of an HTML mail or document, with a line for each paragraph, and with tables as in Markdown.
 
 UNSEEN = {"script", "style", "title", "template"}
 BLOCK = re.compile(r"p|div|br|hr|h[1-6]|li|d[dt]|table|pre|blockquote|section|article|aside|header|footer|nav")
-NEXT_CELL, NEXT_ROW = "\x1f", "\x1e"  # marks in the text while it is read
+MAX_SPAN = 100  # rows or columns of one cell
 
 
 def html_text(html: str) -> str:
     reader = _Reader()
     reader.feed(html)
     reader.close()
-    # A cell often holds a paragraph, whose breaks must not cut the row.
-    rows = "".join(reader.pieces).split(NEXT_ROW)
-    text = "\n".join(" | ".join(cell.strip() for cell in row.split(NEXT_CELL)) for row in rows)
-    lines = (" ".join(line.split()) for line in text.split("\n"))
+    while reader.tables:
+        reader.handle_endtag("table")
+    lines = (" ".join(line.split()) for line in "".join(reader.pieces).split("\n"))
     return "\n".join(line for line in lines if line.strip("| "))
+
+
+class _Table:
+    def __init__(self, around: list[str]) -> None:
+        self.around = around  # the pieces of text that the table is part of
+        self.rows: defaultdict[int, dict[int, list[str]]] = defaultdict(dict)
+        self.row = 0
+        self.is_layout = False
+
+    def add_cell(self, is_heading: bool, down: int, across: int) -> list[str]:
+        """The cell's pieces of text. It is repeated in each row that it spans, and a heading in each column too."""
+        cell: list[str] = []
+        first = next(column for column in count() if column not in self.rows[self.row])
+        for row, column in product(range(down), range(across)):
+            self.rows[self.row + row][first + column] = cell if is_heading or not column else []
+        return cell
+
+    def text(self) -> str:
+        rows = [row for number, row in sorted(self.rows.items()) if number <= self.row]
+        width = max((max(row) + 1 for row in rows), default=0)
+        grid = [["".join(row.get(column, [])) for column in range(width)] for row in rows]
+        if self.is_layout or width == 1:
+            return "\n".join(cell for row in grid for cell in row)
+        return "\n".join(
+            "| " + " | ".join(" ".join(cell.split()).replace("|", r"\|") for cell in row) + " |" for row in grid
+        )
 
 
 class _Reader(HTMLParser):
     def __init__(self) -> None:
         super().__init__()
         self.pieces: list[str] = []
-        self.unseen = False
-        self.keeps_lines = False
-        self.row_has_cell = False
+        self.tables: list[_Table] = []
+        self.marks: defaultdict[str, list[str]] = defaultdict(list)  # for the open tags of each name, what ends them
+        self.numbers: list[int | None] = []  # of the next item of each list, if it is numbered
+        self.struck_classes: set[str] = set()
 
-    def handle_starttag(self, tag: str, attrs: object) -> None:
-        self._mark(tag, opens=True)
-        if tag in ("td", "th"):
-            if self.row_has_cell:
-                self.pieces.append(NEXT_CELL)
-            self.row_has_cell = True
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        given = defaultdict(str, {name: value or "" for name, value in attrs})
+        self.pieces.append("\n" if BLOCK.fullmatch(tag) else "")
+        if tag == "table":
+            for outer in self.tables:
+                outer.is_layout = True
+            self.tables.append(_Table(self.pieces))
+        elif tag == "tr" and self.tables:
+            self.tables[-1].row += 1
+        elif tag in ("td", "th") and self.tables:
+            down, across = (min(_number(given[span]) or 1, MAX_SPAN) for span in ("rowspan", "colspan"))
+            self.pieces = self.tables[-1].add_cell(tag == "th", down, across)
+        elif tag in ("ol", "ul"):
+            self.numbers.append(_number(given["start"]) or 1 if tag == "ol" else None)
+        elif tag == "li" and self.numbers and self.numbers[-1]:
+            self.pieces.append(f"{self.numbers[-1]}. ")
+            self.numbers[-1] += 1
+        elif tag == "input" and given["type"].lower() in ("checkbox", "radio"):
+            self.pieces.append(" [x] " if "checked" in given else " [ ] ")
+        is_struck = "line-through" in given["style"] or self.struck_classes.intersection(given["class"].split())
+        mark = "~~" if is_struck or tag in ("s", "del", "strike") else ""
+        is_raised = tag == "sup" or re.search(r"vertical-align:\s*super", given["style"])
+        self.pieces.append(f"{mark}^" if is_raised else mark)
+        self.marks[tag].append(mark)
 
     def handle_endtag(self, tag: str) -> None:
-        self._mark(tag, opens=False)
+        if self.marks[tag]:
+            self.pieces.append(self.marks[tag].pop())
+        if tag == "table" and self.tables:
+            table = self.tables.pop()
+            self.pieces = table.around
+            self.pieces.append(f"\n{table.text()}")
+        elif tag in ("ol", "ul"):
+            del self.numbers[-1:]
+        self.pieces.append("\n" if BLOCK.fullmatch(tag) else "")
 
     def handle_data(self, data: str) -> None:
-        if not self.unseen:
-            self.pieces.append(data if self.keeps_lines else data.replace("\n", " "))
+        if self.marks["style"]:
+            rules = (rule.rpartition("{") for rule in data.split("}") if "line-through" in rule)
+            self.struck_classes.update(*(re.findall(r"\.([\w-]+)\s*(?:,|$)", selectors) for selectors, _, _ in rules))
+        if not any(self.marks[tag] for tag in UNSEEN):
+            self.pieces.append(data if self.marks["pre"] else data.replace("\n", " "))
 
-    def _mark(self, tag: str, opens: bool) -> None:
-        if tag in UNSEEN:
-            self.unseen = opens
-        if tag == "pre":
-            self.keeps_lines = opens
-        if tag == "tr":
-            self.row_has_cell = False
-            self.pieces.append(NEXT_ROW)
-        if BLOCK.fullmatch(tag):
-            self.pieces.append("\n")
+
+def _number(attribute: str) -> int:
+    return int(attribute[:9]) if attribute.isdecimal() else 0

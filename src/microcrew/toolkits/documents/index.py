@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+from microcrew._pages import NEEDS_OCR, has_ocr
 from microcrew.errors import require
 from microcrew.toolkits.database import Database
 from microcrew.toolkits.documents.ranking import Ranking, pack_terms, pack_vector
@@ -27,6 +28,7 @@ SCHEMA = [
     # By the digest of the text, so that a file that is renamed, copied or partly edited pays for what is new alone.
     "CREATE TABLE passage_vectors (digest BLOB PRIMARY KEY, vector BLOB NOT NULL)",
 ]
+READER = 2  # part of each file's stamp: raise it when files would be read better, and they are read again
 SAVE_EVERY = 0.5  # seconds of work, which is all that an interrupt loses
 
 
@@ -66,18 +68,20 @@ class Index:
 
     def _read_changed(self, stamps: dict[str, Stamp]) -> None:
         with self.database.open() as db:
+            if has_ocr():
+                db.execute("UPDATE documents SET stamp = '' WHERE instr(problem, ?)", (NEEDS_OCR,))
             known = dict(db.execute("SELECT path, stamp FROM documents"))
             gone = [(path,) for path in known.keys() - map(_storable, stamps)]
             db.executemany("DELETE FROM documents WHERE path = ?", gone)
             db.executemany("DELETE FROM passages WHERE path = ?", gone)
-        changed = [path for path in sorted(stamps) if known.get(_storable(path)) != str(stamps[path])]
+        changed = [path for path in sorted(stamps) if known.get(_storable(path)) != f"{READER} {stamps[path]}"]
 
         def read(path: str) -> tuple[str, str, str, list[Passage]]:
             try:
                 passages, problem = read_passages(self.root, path, self.embedder)
             except OSError as error:  # with no stamp it is tried again, since the cause may pass
                 return _storable(path), "", _storable(f"{path} can't be read: {error.strerror}."), []
-            return _storable(path), str(stamps[path]), _storable(problem), passages
+            return _storable(path), f"{READER} {stamps[path]}", _storable(problem), passages
 
         for batch in _in_batches(read, changed, f"Reading {self.root.name}", "files"):
             with self.database.open() as db:

@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import io
 import os
+import re
 import time
 import unicodedata
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
+from itertools import islice, takewhile
 from pathlib import Path
+from typing import Any
 
-from microcrew import _attachments
+from microcrew._attachments import check_picture
+from microcrew._pages import FIGURE, pdf_pages, picture_text, why_unread
 from microcrew.errors import ConfigError, GraphError, ToolError, describe, require
 from microcrew.toolkits.embedding import MAX_TOKENS, Embedder
 from microcrew.toolkits.files import Folder
 from microcrew.toolkits.text import codec_of_page, decode, html_text
 
-TO_CONVERT = (".doc", ".odt", ".rtf")  # documents that are named as skipped, where other files are passed over
-SUFFIXES = (".txt", ".md", ".markdown", ".rst", ".html", ".htm", ".pdf", ".docx", *TO_CONVERT)
+OFFICE = (".docx", ".docm", ".doc", ".odt", ".rtf", ".epub", ".xlsx", ".xlsm", ".xls", ".ods", ".pptx", ".ppt", ".odp")
+PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".tif", ".tiff", ".bmp")
+SUFFIXES = (".txt", ".md", ".markdown", ".rst", ".html", ".htm", ".csv", ".tsv", ".pdf", *OFFICE, *PICTURES)
+TABLE = re.compile(r"(?:^[^|\n]*\|.*\n){2,}", re.MULTILINE)
+MAX_HEADER_ROWS, MAX_HEADER = 4, 2000  # the second is in characters
 MAX_BYTES = 100_000_000
 OVERLAP = 32  # tokens, so that a sentence at a cut is whole in one passage
 MAX_CHARACTERS_A_TOKEN = 8  # the tokenizer makes one token of a run of unknown letters, however long
@@ -43,7 +52,7 @@ class Passage:
 def read_passages(root: Path, path: str, embedder: Embedder) -> tuple[list[Passage], str]:
     """A file's passages, and a sentence on what of it could not be read, if anything."""
     try:
-        pages = _pages(root / path, path)
+        pages, unread = _pages(root / path, path)
     except (ToolError, GraphError) as error:
         return [], str(error)
 
@@ -51,31 +60,56 @@ def read_passages(root: Path, path: str, embedder: Embedder) -> tuple[list[Passa
         return max(len(embedder.tokens(text)), len(text) // MAX_CHARACTERS_A_TOKEN)
 
     splitter = require("semantic_text_splitter", "documents").TextSplitter.from_callback(size, MAX_TOKENS, OVERLAP)
-    passages = [
-        Passage(path, number, piece)
-        for number, text in pages.items()
-        for piece in splitter.chunks(unicodedata.normalize("NFC", text))
-    ]
-    blank = [str(number) for number, text in pages.items() if number and not text]
-    if not blank:
+    passages, header = [], ""
+    for number, page in enumerate(pages, 1):
+        text = unicodedata.normalize("NFC", page)
+        tables = list(_table_bodies(text, header))
+        for start, piece in splitter.chunk_indices(text):
+            header = next((header for body, header in tables if start in body), "")
+            passages.append(Passage(path, number if path.lower().endswith(".pdf") else None, header + piece))
+        header = tables[-1][1] if tables else ""
+    if not unread:
         return passages, ""
-    where = f" on page {', '.join(blank[:20])}" if passages else ""
-    return passages, f"{path} has no text{where}. If it is a scan, run OCR on it."
+    where = f" on page {', '.join(map(str, unread[:20]))}" if len(pages) > 1 else ""
+    return passages, f"{path} has a scan or a picture{where} that was not read. {why_unread()}"
 
 
-def _pages(file: Path, name: str) -> dict[int | None, str]:
+def _table_bodies(text: str, earlier: str) -> Iterator[tuple[range, str]]:
+    """Where each table's rows are, and its header: the first row, or the few that come before any figure.
+
+    A table that begins with figures may go on from the last page, whose header is `earlier`.
+    """
+    for table in TABLE.finditer(f"{text}\n"):
+        rows = table[0].splitlines(keepends=True)
+        top = list(takewhile(lambda row: not any(FIGURE.fullmatch(cell.strip()) for cell in row.split("|")), rows))
+        if not top and rows[0].count("|") == earlier.partition("\n")[0].count("|"):
+            yield range(*table.span()), earlier
+            continue
+        if not 0 < len(top) <= MAX_HEADER_ROWS:
+            top = rows[:1] if re.search(r"\w", rows[1]) else rows[:2]  # with Markdown's line of dashes
+        header = "".join(top)
+        yield range(table.start() + 1, table.end()), header[:MAX_HEADER]
+        earlier = ""
+
+
+def _pages(file: Path, name: str) -> tuple[list[str], list[int]]:
+    """The text of each page, and the numbers of those that are unread pictures. Only a PDF has more than one."""
     suffix = file.suffix.lower()
-    if suffix in TO_CONVERT:
-        raise ToolError(f"{name} is in a format that is not read. Save it as .docx or as a PDF.")
     _check_size(file.stat().st_size, name)
     data = file.read_bytes()
     if suffix == ".pdf":
-        return dict(enumerate(_attachments.pdf_page_texts(data, name), 1))
-    if suffix == ".docx":
-        return {None: _word_text(data, name)}
+        return pdf_pages(data, name, ocr=True)
+    if suffix in PICTURES:
+        check_picture(data, name)
+        text = picture_text(data)
+        return [text], [] if text else [1]
+    if suffix in OFFICE:
+        return [_office_text(data, suffix, name)], []
+    if suffix in (".csv", ".tsv"):
+        return [_office_text(_text(data, None, name).encode(), ".csv", name)], []
     if suffix in (".html", ".htm"):
-        return {None: html_text(_text(data, codec_of_page(data), name))}
-    return {None: _text(data, None, name)}
+        return [html_text(_text(data, codec_of_page(data), name))], []
+    return [_text(data, None, name)], []
 
 
 def _text(data: bytes, codec: str | None, name: str) -> str:
@@ -89,18 +123,77 @@ def _text(data: bytes, codec: str | None, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _word_text(data: bytes, name: str) -> str:
-    mammoth = require("mammoth", "documents")
+def _office_text(data: bytes, suffix: str, name: str) -> str:
+    anydoc, etree = require("anydoc", "documents"), require("lxml.etree", "documents")
     try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            _check_size(sum(member.file_size for member in archive.infolist()), name)
-        return html_text(mammoth.convert_to_html(io.BytesIO(data), convert_image=lambda _: []).value)
+        if zipfile.is_zipfile(io.BytesIO(data)):
+            data = _spelled_out(zipfile.ZipFile(io.BytesIO(data)), name, etree)
+        text = anydoc.to_markdown_bytes(data, anydoc.format_from_bytes(data) or anydoc.format_from_extension(suffix))
     except ToolError:
         raise
-    except Exception as error:  # a damaged file can fail anywhere in the library
-        raise ToolError(
-            f"{name} is damaged, or locked with a password ({describe(error)}). Save it again without one."
-        ) from None
+    except Exception as error:  # a damaged file can fail anywhere in the libraries
+        raise ToolError(f"{name} can't be read ({describe(error)}). Save it again, with no password.") from None
+    text = re.sub(
+        r"^(\| +)+\|\n(\|( --- \|)+\n)?", "", text, flags=re.MULTILINE
+    )  # empty rows, which may stand as a header
+    return re.sub(r"\\([^\w|])(?<!\\\\)|\\(_)", r"\1\2", text)  # Markdown's escapes would break up codes
+
+
+def _spelled_out(archive: zipfile.ZipFile, name: str, etree: Any) -> bytes:
+    """A copy of an Office file, in which what anydoc passes over is plain text."""
+    _check_size(sum(member.file_size for member in archive.infolist()), name)
+    parts = {path: archive.read(path) for path in archive.namelist()}
+    edited = r"word/(document\d*|styles|footnotes|endnotes|header\d*|footer\d*)|ppt/slides/slide\d+|xl/sharedStrings"
+    trees = {path: etree.fromstring(parts[path]) for path in parts if re.fullmatch(rf"({edited})\.xml", path)}
+    margins = [block for tree in trees.values() if tree.tag.endswith(("}hdr", "}ftr")) for block in tree]
+    for path, tree in trees.items():
+        for body in tree.iterfind("{*}body"):
+            body.extend(map(deepcopy, margins))
+        _spell_out(tree, trees.get("word/styles.xml", tree), etree)
+        parts[path] = etree.tostring(tree)
+    with zipfile.ZipFile(copy := io.BytesIO(), "w") as written:
+        for path, part in parts.items():
+            written.writestr(path, part)
+    return copy.getvalue()
+
+
+def _spell_out(tree: Any, styles: Any, etree: Any) -> None:
+    """Marks raised text, gives Word's older check boxes a sign, and repeats a cell in the rows that it spans."""
+
+    def value(element: Any, path: str, default: str = "") -> str:
+        found = element.find("/".join(f"{{*}}{tag}" for tag in path.split("/")))
+        return default if found is None else str(next(iter(found.values()), "on"))
+
+    raised_styles = [
+        style.get(f"{style.tag}Id")
+        for style in styles.iterfind("{*}style")
+        if value(style, "rPr/vertAlign") == "superscript"
+    ]
+    was_raised = False
+    for run in list(tree.iter("{*}r")):
+        is_raised = (
+            value(run, "rPr/vertAlign") == "superscript"
+            or value(run, "rPr/rStyle") in raised_styles
+            or run.xpath("*[@baseline > 0]")
+        )
+        for text in run.iterfind("{*}t"):
+            text.text = ("^" if is_raised and not was_raised else "") + (text.text or "")
+        was_raised = is_raised
+        for box in run.iterfind(".//{*}ffData/{*}checkBox"):
+            sign = run.makeelement(run.tag)
+            is_ticked = value(box, "checked", value(box, "default")) in ("1", "true", "on")
+            etree.SubElement(sign, run.tag.removesuffix("r") + "t").text = "☒" if is_ticked else "☐"
+            run.addprevious(sign)
+    for table in tree.iter("{*}tbl"):
+        above: dict[int, list[Any]] = {}
+        for row in table.iterfind("{*}tr"):
+            column = int(value(row, "trPr/gridBefore", "0"))
+            for cell in row.iterfind("{*}tc"):
+                if value(cell, "tcPr/vMerge") in ("on", "continue"):
+                    cell[1:] = map(deepcopy, above.get(column, []))
+                above[column] = cell.findall("{*}p")
+                column += int(value(cell, "tcPr/gridSpan", "1"))
+    etree.strip_elements(tree, "{*}vMerge")
 
 
 def _check_size(size: int, name: str) -> None:
@@ -111,8 +204,7 @@ def _check_size(size: int, name: str) -> None:
 # `Listing`: the documents in a folder at one moment, and whether they have changed since.
 
 LARGE = 500  # files, above which a look at every one would be most of a search's time
-TRUSTED = 10  # times as long as it took to make, the listing of a large folder is used again
-MAX_TRUST = 2.0  # seconds
+MAX_AGE = 300  # seconds for which a listing is used, since a network drive does not report what others change
 
 Stamp = tuple[int, int, int]
 
@@ -120,24 +212,49 @@ Stamp = tuple[int, int, int]
 class Listing:
     """`stamps` has, by path from the root, a value for each document that changes when the file does."""
 
-    def __init__(self, folder: Folder) -> None:
-        started = time.monotonic()
-        self.folder = folder
+    def __init__(self, folder: Folder, index: Path, watch: bool) -> None:
+        self.folder, self._index, self._made = folder, str(index), time.monotonic()
         self.stamps: dict[str, Stamp] = {}
         self.problems: list[str] = []
+        self._other_kinds: list[str] = []
         self._folder_stamps: dict[str, Stamp | None] = {}
+        self._changes = self._watch() if watch else None  # first, so that no change falls between the two
         try:
             self._add("")
         except OSError as error:
             raise ConfigError(f"Can't read the folder {folder.root}: {error.strerror}. Check the path.") from None
-        now = time.monotonic()
-        self._trusted_until = now + min(TRUSTED * (now - started), MAX_TRUST)
+        if others := sorted(self._other_kinds):
+            more = f" and {len(others) - 20} more" if others[20:] else ""
+            self.problems.append(
+                f"{', '.join(others[:20])}{more}, of a kind that is not read. Save each as text or PDF."
+            )
 
-    def is_recent(self) -> bool:
-        """Whether a large folder was listed a moment ago, and no file has come or gone since."""
-        if len(self.stamps) <= LARGE or time.monotonic() > self._trusted_until:
+    def is_current(self) -> bool:
+        """Whether the system has reported no change. Its reports take a moment, so folders are looked at as well."""
+        if not self._changes or time.monotonic() > self._made + MAX_AGE:
             return False
-        return all(self._stamp_now(path) == stamp for path, stamp in self._folder_stamps.items())
+        with suppress(OSError, RuntimeError, StopIteration):
+            folders = islice(self._folder_stamps.items(), LARGE)
+            return not next(self._changes) and all(self._stamp_now(path) == stamp for path, stamp in folders)
+        return False
+
+    def _watch(self) -> Iterator[set[Any]] | None:
+        changes: Iterator[set[Any]] = require("watchfiles", "documents").watch(
+            self.folder.root,
+            watch_filter=lambda _, path: self._concerns(path),
+            yield_on_timeout=True,
+            force_polling=False,
+            rust_timeout=1,
+            debounce=1,
+            step=1,
+        )
+        with suppress(OSError, RuntimeError):  # the system allows only so many watches
+            next(changes)
+            return changes
+        return None
+
+    def _concerns(self, path: str) -> bool:
+        return not path.startswith(self._index) and f"{os.sep}." not in path.removeprefix(str(self.folder.root))
 
     def has_changed(self, paths: Iterable[str]) -> bool:
         return any(self._stamp_now(path) != self.stamps.get(path) for path in paths)
@@ -155,6 +272,8 @@ class Listing:
                     self._add(f"{path}/")
                 elif entry.name.lower().endswith(SUFFIXES) and entry.is_file():
                     self.stamps[path] = _stamp(entry.stat())
+                elif not entry.is_dir() and not entry.is_symlink() and self._concerns(entry.path):
+                    self._other_kinds.append(path)
             except OSError as error:
                 self.problems.append(f"{path} can't be read: {error.strerror}.")
 

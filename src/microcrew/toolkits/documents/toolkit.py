@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from microcrew._values import valid_unicode
 from microcrew.errors import ConfigError, ToolError, require
-from microcrew.toolkits.documents.reading import Listing, Passage
+from microcrew.toolkits.documents.reading import LARGE, Listing, Passage
 from microcrew.toolkits.embedding import Embedder
 from microcrew.toolkits.files import Folder
 from microcrew.tools import tool
@@ -22,7 +22,7 @@ MAX_PROBLEMS_TOLD = 5
 
 
 class Documents:
-    """The text, Markdown, HTML, PDF and Word files under `folder`.
+    """The text, PDF and Office files under `folder`, and with the extra `ocr` its scans and pictures.
 
     `index` is the SQLite file that holds their passages, by default in the user's cache. Each search first brings it
     in step with the folder.
@@ -54,7 +54,7 @@ class Documents:
         query = valid_unicode(query)
         vector = self._embedder.embed(query)
         with self._lock:
-            if self._listing and self._contents and self._listing.is_recent():
+            if self._listing and self._contents and self._listing.is_current():
                 found = self._contents.best(query, vector, k)
                 if not self._listing.has_changed(passage.path for passage in found):
                     return found
@@ -75,7 +75,8 @@ class Documents:
 
     def _follow_folder(self) -> Contents:
         self._listing = None  # so that an update that is interrupted is taken up again
-        listing = Listing(self._folder)
+        was_large = self._contents is not None and len(self._contents.stamps) > LARGE
+        listing = Listing(self._folder, self._index.database.path.resolve(), watch=was_large)
         if self._contents is None or self._contents.stamps != listing.stamps:
             self._contents = self._index.update(listing.stamps)
         self._listing = listing
