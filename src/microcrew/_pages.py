@@ -188,7 +188,8 @@ def _words(text_page: Any, drawn: list[tuple[float, ...]], raw: Any) -> dict[int
             abs((one - other).imag),
         )
         boxes = directions.setdefault(turns, [])
-        if boxes and max(abs(box.y - boxes[-1].y), box.gap_to(boxes[-1])) < 0.6 * boxes[-1].height:
+        reach = 1.1 if letter.islower() else 0.6  # in heights; a justified line has wide spaces
+        if boxes and max(abs(box.y - boxes[-1].y) / 0.6, box.gap_to(boxes[-1]) / reach) < boxes[-1].height:
             rise = min(origin.imag - baseline, boxes[-1].y - box.y + 0.1 * box.height)
             boxes[-1].add(box, "^" if rise > 0.2 * boxes[-1].height else space)
         else:
@@ -290,30 +291,37 @@ def _continues(table: list[list[Box]], row: list[Box]) -> bool:
     """A row that keeps to a table's columns may follow it after a wider space than one that does not."""
     fullest = max(table, key=len)
     fits = all(sum(cell.gap_to(other) < 0 for other in fullest) <= 1 for cell in row)
-    lines_allowed = 2 * fits + 2 * (len(row) > 1)
+    fits |= row[0].left > min(cell.right for cell in fullest) and len(row) == 1  # the rest of a cell's text
+    lines_allowed = 2.5 * fits + 2 * (len(row) > 1)
     return len(fullest) > 1 and row[0].y - table[-1][0].y < lines_allowed * row[0].height
 
 
 def _table(rows: list[list[Box]]) -> str:
     if sum(len(row) > 1 for row in rows) < 2:
         return "\n".join(" ".join(cell.text for cell in row) for row in rows)
-    columns, lines = _columns(rows), []
-    for row in rows:
+    header_rows = next(
+        (number for number, row in enumerate(rows) if any(FIGURE.fullmatch(cell.text) for cell in row)), 1
+    )
+    columns, lines = _columns(rows, header_rows), []
+    for number, row in enumerate(rows):
         texts = [""] * len(columns)
         for cell in row:
-            under = [place for place, column in enumerate(columns) if cell.gap_to(column) <= 0]
-            is_heading = len(lines) < 3 and len(cell.text) < PROSE and not FIGURE.fullmatch(cell.text)
-            for place in under if is_heading else under[:1]:
+            nearest = min(range(len(columns)), key=lambda place: cell.gap_to(columns[place]))
+            under = [place for place, column in enumerate(columns) if cell.gap_to(column) < -cell.height / 2]
+            under = under or [nearest]
+            for place in under if number < header_rows and len(cell.text) < PROSE else under[:1]:
                 texts[place] = f"{texts[place]} {cell.text}".strip()
         lines.append(f"| {' | '.join(texts)} |")
     return "\n".join(lines)
 
 
-def _columns(rows: list[list[Box]]) -> list[Box]:
-    """Narrow cells come first, so that one that stands over several columns does not make them one."""
-    columns: list[tuple[Box, set[int]]] = []  # each with the numbers of its rows
+def _columns(rows: list[list[Box]], header_rows: int) -> list[Box]:
+    """Ordinary rows and narrow cells come first, so that a cell over several columns does not make them one."""
+    usual = statistics.mode(len(row) for row in rows if len(row) > 1)
     cells = [(cell, number) for number, row in enumerate(rows) for cell in row]
-    for cell, number in sorted(cells, key=lambda each: each[0].right - each[0].left):
+    cells.sort(key=lambda each: (each[1] < header_rows, len(rows[each[1]]) != usual, each[0].right - each[0].left))
+    columns: list[tuple[Box, set[int]]] = []  # each with the numbers of its rows
+    for cell, number in cells:
         under = [column for column in columns if cell.gap_to(column[0]) <= 0]
         if not under:
             columns.append((replace(cell), {number}))
@@ -323,7 +331,8 @@ def _columns(rows: list[list[Box]]) -> list[Box]:
     # A heading on the left and its figures on the right don't stand over each other, but they share no row either.
     merged, taken = [], set[int]()
     for column, numbers in sorted(columns, key=lambda column: column[0].left):
-        if merged and not numbers & taken and ({0} in (numbers, taken) or column.gap_to(merged[-1]) < column.height):
+        is_heading = len(merged) > 1 and min(max(numbers), max(taken)) < header_rows
+        if merged and not numbers & taken and (is_heading or column.gap_to(merged[-1]) < column.height):
             merged[-1].add(column)
             taken |= numbers
         else:

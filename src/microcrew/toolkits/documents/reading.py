@@ -27,7 +27,7 @@ OFFICE = (".docx", ".docm", ".doc", ".odt", ".rtf", ".epub", ".xlsx", ".xlsm", "
 PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".tif", ".tiff", ".bmp")
 SUFFIXES = (".txt", ".md", ".markdown", ".rst", ".html", ".htm", ".csv", ".tsv", ".pdf", *OFFICE, *PICTURES)
 TABLE = re.compile(r"(?:^[^|\n]*\|.*\n){2,}", re.MULTILINE)
-MAX_HEADER_ROWS, MAX_HEADER = 4, 2000  # the second is in characters
+MAX_HEADER_ROWS, MAX_HEADER = 7, 2000  # the second is in characters
 MAX_BYTES = 100_000_000
 OVERLAP = 32  # tokens, so that a sentence at a cut is whole in one passage
 MAX_CHARACTERS_A_TOKEN = 8  # the tokenizer makes one token of a run of unknown letters, however long
@@ -81,7 +81,7 @@ def _table_bodies(text: str, earlier: str) -> Iterator[tuple[range, str]]:
     """
     for table in TABLE.finditer(f"{text}\n"):
         rows = table[0].splitlines(keepends=True)
-        top = list(takewhile(lambda row: not any(FIGURE.fullmatch(cell.strip()) for cell in row.split("|")), rows))
+        top = list(takewhile(_may_be_header, rows))
         if not top and rows[0].count("|") == earlier.partition("\n")[0].count("|"):
             yield range(*table.span()), earlier
             continue
@@ -90,6 +90,11 @@ def _table_bodies(text: str, earlier: str) -> Iterator[tuple[range, str]]:
         header = "".join(top)
         yield range(table.start() + 1, table.end()), header[:MAX_HEADER]
         earlier = ""
+
+
+def _may_be_header(row: str) -> bool:
+    cells = [cell.strip() for cell in row.strip().removeprefix("|").split("|")]
+    return not cells[0] or not any(map(FIGURE.fullmatch, cells))
 
 
 def _pages(file: Path, name: str) -> tuple[list[str], list[int]]:
