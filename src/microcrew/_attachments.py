@@ -222,6 +222,7 @@ EXIF_ORIENTATION = 0x0112
 def fit_to_send(picture: Attachment) -> Attachment:
     """A picture upright and small enough for any service. It keeps its digest, by which prompts and calls know it."""
     try:
+        check_picture(picture.data, picture.name or UNNAMED)  # one that came as JSON has not been checked
         image = require("PIL.Image", "documents").open(io.BytesIO(picture.data))
     except ConfigError:
         return picture

@@ -1,6 +1,6 @@
 """The text of a PDF's page or of a picture, with its tables made from where the words stand.
 
-The libraries that turn a PDF into Markdown were tried, and each ran the rows of plain tables together.
+The libraries that turn a PDF into Markdown were tried, and each lost some plain tables or ran their rows together.
 """
 
 from __future__ import annotations
@@ -26,8 +26,9 @@ from microcrew.errors import GraphError, require
 NEEDS_OCR = 'To read scans and pictures: pip install "microcrew[ocr]"'
 MAX_SCANS = 100  # in one PDF; no service takes many more pictures in a request
 LONGEST_SIDE = 1568  # pixels of a page's picture; services shrink what is larger
-LIST_MARK = re.compile(r"[•◦▪●☐☒☑\ue000-\uf8ff]|\[[x ]\]|\(?\w{1,2}[.)]")
-FIGURE = re.compile(r"\W*(?!(19|20)\d\d$)\d[\d\W]*")  # but not a year, which often heads a column
+# What belongs to the text after it, and is no cell: a bullet, a check box, an item's number, or such as "Table 2:".
+LIST_MARK = re.compile(r"[•◦▪●☐☒☑\ue000-\uf8ff]|\[[x ]\]|\(?\w{1,2}[.)]|[^\W\d]+ \S*\d[.:]")
+FIGURE = re.compile(r"\W*(?!(19|20)\d\d(\W\d+)?$)\d[\d\W]*")  # but not a year, which often heads a column
 RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff]")
 PROSE = 30  # characters, from which a run of words is more likely a line of prose than a cell
 
@@ -144,7 +145,9 @@ def _flatten_form(page: Any, raw: Any) -> tuple[list[Box], bool]:
 
 def _printed_boxes(paths: list[Any], text_page: Any, raw: Any) -> list[Box]:
     """The check boxes of a form that was saved without its fields: small squares, in which a mark may be drawn."""
-    squares, marks, filled, outlined = [], [], ctypes.c_int(), ctypes.c_int()
+    squares: list[Box] = []
+    marks: list[Box] = []
+    filled, outlined = ctypes.c_int(), ctypes.c_int()
     for path in paths:
         left, bottom, right, top = path.get_bounds()
         raw.FPDFPath_GetDrawMode(path, filled, outlined)
@@ -166,6 +169,7 @@ def _words(text_page: Any, drawn: list[tuple[float, ...]], raw: Any) -> dict[int
         (left, right, (bottom + top) / 2) for left, bottom, right, top in drawn if top - bottom < 3 < right - left
     }
     directions: dict[int, list[Box]] = {0: []}
+    crop = text_page.page.get_bbox()
     space, baseline, x, y = "", 0.0, ctypes.c_double(), ctypes.c_double()
     for index in range(text_page.count_chars()):
         letter = chr(min(raw.FPDFText_GetUnicode(text_page, index), sys.maxunicode))
@@ -173,6 +177,8 @@ def _words(text_page: Any, drawn: list[tuple[float, ...]], raw: Any) -> dict[int
             space = " "
             continue
         left, bottom, right, top = text_page.get_charbox(index, loose=True)
+        if right < crop[0] or top < crop[1] or left > crop[2] or bottom > crop[3]:
+            continue
         raw.FPDFText_GetCharOrigin(text_page, index, x, y)
         middle, low, high = (left + right) / 2, y.value + 0.15 * (top - bottom), y.value + 0.4 * (top - bottom)
         if any(low < level < high and start < middle < end for start, end, level in strokes):
@@ -180,15 +186,11 @@ def _words(text_page: Any, drawn: list[tuple[float, ...]], raw: Any) -> dict[int
         # As complex numbers, points are turned by multiplying, until the letter is upright.
         turns = round(raw.FPDFText_GetCharAngle(text_page, index) / (math.pi / 2)) % 4
         one, other, origin = (complex(*at) * 1j**turns for at in ((left, bottom), (right, top), (x.value, y.value)))
-        box = Box(
-            letter,
-            min(one.real, other.real),
-            max(one.real, other.real),
-            -(one + other).imag / 2,
-            abs((one - other).imag),
-        )
+        start, end = sorted([one.real, other.real])
+        box = Box(letter, start, end, -(one + other).imag / 2, abs((one - other).imag))
         boxes = directions.setdefault(turns, [])
-        reach = 1.1 if letter.islower() else 0.6  # in heights; a justified line has wide spaces
+        is_figure = boxes and not any(map(str.isalpha, boxes[-1].text[-2:] + letter))
+        reach = 1.1 if letter.islower() else 0.33 if is_figure else 0.6  # prose has wide spaces, and tables narrow ones
         if boxes and max(abs(box.y - boxes[-1].y) / 0.6, box.gap_to(boxes[-1]) / reach) < boxes[-1].height:
             rise = min(origin.imag - baseline, boxes[-1].y - box.y + 0.1 * box.height)
             boxes[-1].add(box, "^" if rise > 0.2 * boxes[-1].height else space)
@@ -226,6 +228,9 @@ def picture_text(data: bytes) -> str:
     pillow, texts = require("PIL.Image", "ocr"), []
     for frame in require("PIL.ImageSequence", "ocr").Iterator(pillow.open(io.BytesIO(data))):
         upright = require("PIL.ImageOps", "ocr").exif_transpose(frame).convert("RGBA")
+        upright = upright.crop(
+            (0, 0, *(max(side, max(upright.size) // 8) for side in upright.size))
+        )  # OCR fails on a strip
         on_white = pillow.alpha_composite(pillow.new("RGBA", upright.size, "white"), upright)
         texts.append(_lay_out(_recognise(on_white.convert("RGB"))))
         if frame.format != "TIFF":  # whose frames are pages
@@ -234,6 +239,7 @@ def picture_text(data: bytes) -> str:
 
 
 def _recognise(picture: Any) -> list[Box]:
+    """The picture is turned until its lines run across and are read with confidence."""
     for angle in (0, 90, 270, 180):
         with _ocr_lock:
             found = _ocr()(picture.rotate(angle, expand=True))
@@ -289,19 +295,19 @@ def _rows(boxes: list[Box]) -> list[list[Box]]:
 
 def _continues(table: list[list[Box]], row: list[Box]) -> bool:
     """A row that keeps to a table's columns may follow it after a wider space than one that does not."""
-    fullest = max(table, key=len)
+    fullest = max(reversed(table), key=len)
     fits = all(sum(cell.gap_to(other) < 0 for other in fullest) <= 1 for cell in row)
-    fits |= row[0].left > min(cell.right for cell in fullest) and len(row) == 1  # the rest of a cell's text
-    lines_allowed = 2.5 * fits + 2 * (len(row) > 1)
+    is_label = len(row) == 1 and len(row[0].text) < PROSE
+    lines_allowed = 2.5 * (fits or is_label) + 2 * (len(row) > 1)
     return len(fullest) > 1 and row[0].y - table[-1][0].y < lines_allowed * row[0].height
 
 
 def _table(rows: list[list[Box]]) -> str:
     if sum(len(row) > 1 for row in rows) < 2:
         return "\n".join(" ".join(cell.text for cell in row) for row in rows)
-    header_rows = next(
-        (number for number, row in enumerate(rows) if any(FIGURE.fullmatch(cell.text) for cell in row)), 1
-    )
+    margin = min(row[0].right for row in rows if len(row) > 1)
+    is_data = [row[0].left < margin and any(FIGURE.fullmatch(cell.text) for cell in row) for row in rows]
+    header_rows = is_data.index(True) if any(is_data) else 1
     columns, lines = _columns(rows, header_rows), []
     for number, row in enumerate(rows):
         texts = [""] * len(columns)
@@ -326,13 +332,19 @@ def _columns(rows: list[list[Box]], header_rows: int) -> list[Box]:
         if not under:
             columns.append((replace(cell), {number}))
         elif len(under) == 1:
-            under[0][0].add(cell)
             under[0][1].add(number)
+            if number >= header_rows or max(under[0][1]) < header_rows:
+                under[0][0].add(cell)
     # A heading on the left and its figures on the right don't stand over each other, but they share no row either.
-    merged, taken = [], set[int]()
-    for column, numbers in sorted(columns, key=lambda column: column[0].left):
-        is_heading = len(merged) > 1 and min(max(numbers), max(taken)) < header_rows
-        if merged and not numbers & taken and (is_heading or column.gap_to(merged[-1]) < column.height):
+    merged: list[Box] = []
+    taken: set[int] = set()
+    columns.sort(key=lambda column: column[0].left)
+    all_have_headings = all(min(numbers) < header_rows for _, numbers in columns[1:])
+    for column, numbers in columns:
+        gap = column.gap_to(merged[-1]) / (column.height or 1) if merged else math.inf
+        is_heading = bool(merged) and min(max(numbers), max(taken)) < header_rows
+        is_word_of_heading = is_heading and all_have_headings and gap < 1.5
+        if is_word_of_heading or (not numbers & taken and (gap < 1 or (is_heading and len(merged) > 1))):
             merged[-1].add(column)
             taken |= numbers
         else:

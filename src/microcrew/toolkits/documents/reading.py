@@ -26,6 +26,7 @@ from microcrew.toolkits.text import codec_of_page, decode, html_text
 OFFICE = (".docx", ".docm", ".doc", ".odt", ".rtf", ".epub", ".xlsx", ".xlsm", ".xls", ".ods", ".pptx", ".ppt", ".odp")
 PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".tif", ".tiff", ".bmp")
 SUFFIXES = (".txt", ".md", ".markdown", ".rst", ".html", ".htm", ".csv", ".tsv", ".pdf", *OFFICE, *PICTURES)
+EMPTY_ROW = re.compile(r"^(\| +)+\|\n(\|( --- \|)+\n)?", re.MULTILINE)  # which anydoc may make a table's header
 TABLE = re.compile(r"(?:^[^|\n]*\|.*\n){2,}", re.MULTILINE)
 MAX_HEADER_ROWS, MAX_HEADER = 7, 2000  # the second is in characters
 MAX_BYTES = 100_000_000
@@ -85,7 +86,7 @@ def _table_bodies(text: str, earlier: str) -> Iterator[tuple[range, str]]:
         if not top and rows[0].count("|") == earlier.partition("\n")[0].count("|"):
             yield range(*table.span()), earlier
             continue
-        if not 0 < len(top) <= MAX_HEADER_ROWS:
+        if not 0 < len(top) <= min(MAX_HEADER_ROWS, len(rows) - 1):
             top = rows[:1] if re.search(r"\w", rows[1]) else rows[:2]  # with Markdown's line of dashes
         header = "".join(top)
         yield range(table.start() + 1, table.end()), header[:MAX_HEADER]
@@ -131,17 +132,16 @@ def _text(data: bytes, codec: str | None, name: str) -> str:
 def _office_text(data: bytes, suffix: str, name: str) -> str:
     anydoc, etree = require("anydoc", "documents"), require("lxml.etree", "documents")
     try:
-        if zipfile.is_zipfile(io.BytesIO(data)):
+        if data.startswith(b"PK"):  # `is_zipfile` would take a .doc for the theme that is zipped inside it
             data = _spelled_out(zipfile.ZipFile(io.BytesIO(data)), name, etree)
         text = anydoc.to_markdown_bytes(data, anydoc.format_from_bytes(data) or anydoc.format_from_extension(suffix))
     except ToolError:
         raise
     except Exception as error:  # a damaged file can fail anywhere in the libraries
         raise ToolError(f"{name} can't be read ({describe(error)}). Save it again, with no password.") from None
-    text = re.sub(
-        r"^(\| +)+\|\n(\|( --- \|)+\n)?", "", text, flags=re.MULTILINE
-    )  # empty rows, which may stand as a header
-    return re.sub(r"\\([^\w|])(?<!\\\\)|\\(_)", r"\1\2", text)  # Markdown's escapes would break up codes
+    if not text.strip() and suffix != ".csv":
+        raise ToolError(f"{name} has no text. If it holds scans, save it as a PDF.")
+    return re.sub(r"\\([^\w|]|_)", r"\1", EMPTY_ROW.sub("", text))  # Markdown's escapes would break up codes
 
 
 def _spelled_out(archive: zipfile.ZipFile, name: str, etree: Any) -> bytes:
