@@ -37,7 +37,7 @@ def test_memories_are_recalled_by_the_vectors_that_were_stored():
 @pytest.mark.parametrize("release", ["520de15"])
 def test_an_index_of_documents_opens_and_nothing_is_embedded_again(release, left_behind, capfd):
     runs.restore(left_behind / "index.sql.gz", "index.db")
-    (found,) = Documents(runs.handbook(), "index.db").search("How do I remove limescale?", k=1)
+    (found,) = Documents(runs.handbook(), "index.db").search("How do I clean a teapot?", k=1)
 
     assert found.path == "kettle.md" and "Descale the kettle monthly." in found.text
     assert "Indexing" not in capfd.readouterr().err

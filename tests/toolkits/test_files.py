@@ -119,7 +119,7 @@ def test_a_link_that_leads_in_a_circle_opens_no_way_out(root, path):
 def test_a_pdf_is_read_page_by_page(root):
     (root / "a.pdf").write_bytes(pdf("Invoice 17", None))
     text = Files(root).read_file("a.pdf")
-    assert text == "[Page 1]\nInvoice 17\n\n[Page 2]\n(This page has no text. It may be a scan.)"
+    assert text.startswith("[Page 1]\nInvoice 17\n\n[Page 2]\n(This page may be a scan.")
 
 
 def test_a_locked_pdf_is_named(root):

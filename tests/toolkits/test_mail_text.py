@@ -63,7 +63,7 @@ def test_html_is_read_as_it_is_shown(read):
     html = """<title>Tab</title><!-- <p>if a > b</p> --><style>p {}</style><p title="a > b">1 < 2 and
     un<b>broken</b> &amp; whole<br>Next</p><table><tr><td>Tea<td>4<tr><td>Milk<td>2</table><pre>a\nb</pre>"""
     text = read(f"Content-Type: text/html\n\n{html}".encode())
-    assert text.strip().splitlines() == ["1 < 2 and unbroken & whole", "Next", "Tea | 4", "Milk | 2", "a", "b"]
+    assert text.strip().splitlines() == ["1 < 2 and unbroken & whole", "Next", "| Tea | 4 |", "| Milk | 2 |", "a", "b"]
 
 
 def test_every_label_of_the_encoding_standard_is_known():

@@ -99,7 +99,7 @@ class ModelClient:
         while True:
             readable = request
             if request.has_attachments and not isinstance(endpoint.llm, InProcessLLM):
-                readable = await endpoint.documents.readable(request)
+                readable = await endpoint.documents.readable(request, has_fallback or endpoint.sees is not False)
             sending = _Request(endpoint, readable, retry, emit, self.deltas)
             outcome: Reply | Failure
             try:

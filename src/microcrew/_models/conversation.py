@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Awaitable, Iterable
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any, Protocol
 
 from microcrew import _sync
@@ -21,7 +20,6 @@ from microcrew._messages import (
     size_of_pictures,
 )
 from microcrew._models.formats import alternating
-from microcrew.errors import GraphError
 
 # Tools for models that have none: the tools go into the prompt, and calls come back as tags in the reply's text.
 
@@ -66,20 +64,17 @@ def _json(value: Any) -> str:
 
 # Pictures and PDFs in a request: what they weigh, and a PDF's pages for a service that takes no PDF.
 
-MAX_SCANS = 100  # pages with no text in one PDF; no service takes many more pictures in a request
-
 
 def attached(request: ModelRequest) -> list[Attachment]:
     return [attachment for message in request.messages for attachment in message.attachments]
 
 
 class AttachmentSupport:
-    """Which PDFs one model gets as text, and whether it gets the pictures that tools return."""
+    """Which PDFs one model gets as text."""
 
     def __init__(self, reads_pdfs: bool) -> None:
         self._reads_pdfs = reads_pdfs
         self._refused: set[str] = set()
-        self._sees = True
 
     def refuse(self, request: ModelRequest) -> bool:
         """Send this request's PDFs as text from now on. False if that changes nothing."""
@@ -87,24 +82,15 @@ class AttachmentSupport:
         self._refused |= whole
         return self._reads_pdfs and bool(whole)
 
-    def leave_out_of_results(self, request: ModelRequest) -> bool:
-        """Send results without their pictures from now on. False if the task has one, since it is about that."""
-        if {message.role for message in request.messages if message.attachments} != {"tool"}:
-            return False
-        self._sees = False
-        return True
-
-    async def readable(self, request: ModelRequest) -> ModelRequest:
-        """The request, with pages in place of each PDF that the service does not take."""
+    async def readable(self, request: ModelRequest, sees: bool) -> ModelRequest:
+        """The request, with its pictures and PDFs in a form that the service takes."""
         messages, task = list(request.messages), request.task
         for position, message in enumerate(messages):
             if not message.attachments:
                 continue
-            text, attachments = await self._unpacked(message)
-            if attachments and message.role == "tool" and not self._sees:
+            text, attachments = await self._unpacked(message, sees)
+            if attachments and message.role == "tool" and not sees:
                 text, attachments = f"{text}\n\n[The pictures are left out, since you can't see them.]", ()
-            if not text:
-                continue
             messages[position] = replace(message, content=message.content + text, attachments=attachments)
             if task and task.position == position:
                 task = replace(task, text=task.text + text)
@@ -113,34 +99,19 @@ class AttachmentSupport:
     def _as_text(self, attachment: Attachment) -> bool:
         return attachment.is_pdf and (not self._reads_pdfs or attachment.digest in self._refused)
 
-    async def _unpacked(self, message: Message) -> tuple[str, tuple[Attachment, ...]]:
+    async def _unpacked(self, message: Message, sees: bool) -> tuple[str, tuple[Attachment, ...]]:
+        from microcrew._pages import for_model
+
         texts: list[str] = []
         attachments: list[Attachment] = []
         for attachment in message.attachments:
-            if self._as_text(attachment):
-                text, scans = await _sync.call(_page_by_page, attachment)
+            if not attachment.is_pdf or self._as_text(attachment):
+                text, scans = await _sync.call(for_model, attachment, sees)
                 texts.append(text)
                 attachments += scans
             else:
                 attachments.append(attachment)
         return "".join(texts), tuple(attachments)
-
-
-@lru_cache(maxsize=8)  # an agent sends the same document in each of its rounds
-def _page_by_page(document: Attachment) -> tuple[str, list[Attachment]]:
-    """A PDF's text, and a picture of each page that has none."""
-    from microcrew import _attachments
-
-    name = document.name or "The PDF"
-    texts = _attachments.pdf_page_texts(document.data, name)
-    if texts.count("") > MAX_SCANS:
-        raise GraphError(f"{name} has {texts.count('')} pages with no text, and the limit is {MAX_SCANS}. Split it.")
-    pages, scans = [], []
-    for number, text in enumerate(texts, 1):
-        if not text:
-            scans.append(Attachment(_attachments.pdf_page_image(document.data, number, name)))
-        pages.append(f"\n\nPage {number} of {document}:\n{text or scans[-1]}")
-    return "".join(pages), scans
 
 
 def largest_part(request: ModelRequest, cap: int | None) -> str:

@@ -238,8 +238,9 @@ def _another_way(endpoint: Endpoint, request: ModelRequest, failure: Failure, co
         return "Going on with the tools described in the prompt."
     if failure.kind in ("attachment", "no_vision", "overflow") and endpoint.documents.refuse(request):
         return "Going on with the text of each PDF."
-    if failure.kind == "no_vision" and not has_fallback and endpoint.documents.leave_out_of_results(request):
-        return "Going on without the pictures that tools returned, since it can't see."
+    if failure.kind == "no_vision" and not has_fallback and (count == 1 or endpoint.sees is not False):
+        endpoint.sees = False
+        return "Going on with the text of the pictures, and without those that tools returned."
     return ""
 
 
@@ -363,7 +364,7 @@ def advice(failure: Failure, endpoint: Endpoint, request: ModelRequest, has_fall
         case "no_tools":
             return 'Leave tool_protocol at "auto", or set it to "text", to describe the tools in the prompt.'
         case "no_vision":
-            return "This model can't see pictures. Give the agent that gets them a vision model, with llm=."
+            return "This model can't see pictures. Use a vision model, with llm=, or microcrew[ocr] for their text."
         case "attachment":
             return "Check that the attached file opens, and is within this service's limits on size and number."
         case "policy":

@@ -6,8 +6,8 @@ import io
 import os
 from pathlib import Path
 
-from microcrew import _attachments
 from microcrew._files import write_whole
+from microcrew._pages import pdf_pages, why_unread
 from microcrew._values import valid_unicode
 from microcrew.errors import ConfigError, GraphError, ToolError
 from microcrew.tools import tool
@@ -144,8 +144,9 @@ class Folder:
 
 def _pdf_text(data: bytes, path: str) -> str:
     try:
-        pages = _attachments.pdf_page_texts(data, repr(path))
+        pages, unread = pdf_pages(data, repr(path), ocr=True)
     except GraphError as error:
         raise ToolError(str(error)) from None
-    no_text = "(This page has no text. It may be a scan.)"
-    return "\n\n".join(f"[Page {number}]\n{text or no_text}" for number, text in enumerate(pages, 1))
+    for number in unread:
+        pages[number - 1] = f"{pages[number - 1]}\n(This page may be a scan. {why_unread()})".strip()
+    return "\n\n".join(f"[Page {number}]\n{text}" for number, text in enumerate(pages, 1))
