@@ -28,6 +28,7 @@ from microcrew.tools import Input, Tool, tool
 
 if TYPE_CHECKING:
     from microcrew._stores import Store
+    from microcrew._tables.table import Table
     from microcrew.remote import Remote
 
 __version__ = "0.3.0"
@@ -55,6 +56,7 @@ __all__ = [
     "RunError",
     "Store",
     "StoreError",
+    "Table",
     "Tool",
     "ToolError",
     "Usage",
@@ -65,7 +67,7 @@ __all__ = [
     "tool",
 ]
 
-_ON_FIRST_USE = {"Remote": "microcrew.remote", "Store": "microcrew._stores"}
+_ON_FIRST_USE = {"Remote": "microcrew.remote", "Store": "microcrew._stores", "Table": "microcrew._tables.table"}
 
 
 def __getattr__(name: str) -> Any:

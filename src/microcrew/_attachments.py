@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 from microcrew.errors import ConfigError, GraphError, require
 
@@ -29,6 +30,9 @@ _SIGNATURES = {
     "image/webp": rb"RIFF....WEBP",
     PDF: rb".{0,1024}?%PDF-",
 }
+
+# One that a stored run has in every prompt is held once.
+_loaded: WeakValueDictionary[tuple[str, str], Attachment] = WeakValueDictionary()
 
 
 class Attachment:
@@ -104,7 +108,7 @@ class Attachment:
             raise ValueError("it is not an Attachment")
         attachment = cls.__new__(cls)
         attachment._hold(_decode(value[JSON_KEY]), str(value.get("name", "")))
-        return attachment
+        return _loaded.setdefault((attachment.digest, attachment.name), attachment)
 
     @classmethod
     def if_any(cls, data: dict[str, Any]) -> Any:

@@ -103,6 +103,7 @@ class Run(RunOptions):
     session: str | None = None
     engine: str | None = None
     store: Store | str | os.PathLike[str] | None = field(default=None, repr=False)  # An address has a password.
+    store_is_spare: bool = False  # Nobody asked for the store, so a value that it can't keep fails no step.
     sessions: Sessions = field(default_factory=Sessions)
     handed: tuple[Section, ...] = ()  # What its dependencies gave an agent that is run alone.
     history: History = None  # One that the caller keeps, in place of the session's.
@@ -351,6 +352,7 @@ class Run(RunOptions):
         earlier = self.resume._journal if self.resume else None
         journal = Journal(earlier, writer, self.start.reruns, self._older_run(writer))
         journal.objects.begin(self.start.inputs, is_stored=bool(writer), has_rerun=bool(self.rerun))
+        journal.store_is_spare = self.store_is_spare
         if writer:
             journal.unfinished |= writer.unfinished
             writer.unfinished = journal.unfinished

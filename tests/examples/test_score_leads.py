@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "score_leads"
-COMMAND = "run crew.yaml --each leads.csv --out scored.csv --tolerate 25% --store runs.db --json"
+COMMAND = "run crew.yaml --each leads.csv --key company --out scored.csv --tolerate 25% --store runs.db --json"
 
 
 def score_edit_and_score(folder, *flags):

@@ -9,7 +9,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from microcrew._core.calls import MISSING, AskPerson, Call, RunFunction, RunTool
@@ -26,7 +26,7 @@ from microcrew._values import (
     is_secret,
     objects_in,
 )
-from microcrew.errors import GraphError
+from microcrew.errors import GraphError, NodeError
 
 if TYPE_CHECKING:
     from microcrew._stores.migrations import OlderRun
@@ -196,6 +196,7 @@ class Journal:
         self.unfinished: dict[str, Unfinished] = dict(earlier.unfinished) if earlier else {}
         self.objects: Objects = Objects(earlier.objects if earlier else None)
         self.store, self.reruns, self.older = store, reruns or {}, older
+        self.store_is_spare = False
         self.functions = Functions()
         self._nodes: dict[NodePath, NodeKeys] = {}
         self._large: dict[int, tuple[Any, str]] = {}
@@ -238,8 +239,10 @@ class Journal:
     def record(self, key: Key, call: Call[T], outcome: T) -> T:
         """Returns the outcome as a replay will give it, so that a resumed run and an unbroken one agree."""
         kept: Any = outcome
-        if self.store:
-            text = call.dump(outcome)
+        text = None
+        with suppress(NodeError) if self.store_is_spare else nullcontext():
+            text = call.dump(outcome) if self.store else None
+        if self.store and text is not None:
             self.store.record(key.name, text)
             if call.mutable_outcome:
                 kept, outcome = _Unread(text), call.load(text)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from microcrew import events
 from microcrew._messages import Message, NodePath, Outline, Usage, address
+from microcrew._values import fields_of
 from microcrew.events import Event, Status
 
 if TYPE_CHECKING:
@@ -226,6 +227,11 @@ class _Block:
                     return None
                 held[id(value)] = value
                 return id(value)
+
+            def reducer_override(self, value: Any) -> Any:
+                """By default a record is pickled as its `__dict__`, which would be held like any other dict."""
+                is_record = type(value).__module__ in _OUR_RECORDS and hasattr(value, "__dict__")
+                return (type(value), tuple(fields_of(value).values())) if is_record else NotImplemented
 
         file = io.BytesIO()
         Pickler(file).dump(tuple(events))

@@ -155,7 +155,9 @@ class Store:
             rows = sql.execute(statement, run_id, start + len(found), _EVENTS_AT_ONCE)
             if not rows and not sql.execute("SELECT 1 FROM runs WHERE id = ?", run_id):
                 raise self._no_such_run(run_id)
-            return [load_event(json.loads(text)) for text in unpack(sql, [text for (text,) in rows])]
+            # A few are unpacked at a time, since each may hold the same large attachment.
+            batches = ([text for (text,) in rows[first : first + 20]] for first in range(0, len(rows), 20))
+            return [load_event(json.loads(text)) for batch in batches for text in unpack(sql, batch)]
 
         while True:
             page = self._database.transact(next_page, writes=False)

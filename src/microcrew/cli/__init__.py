@@ -93,9 +93,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("message", nargs="?", help="the input `message`; - reads it from stdin")
     about = "fill in {NAME}; NAME:=JSON gives a list or a number, and NAME=@FILE a picture or a PDF"
     add("--input", **several, type=_input, metavar="NAME=TEXT", help=about)
-    add("--each", type=_path, metavar="FILE", help="run once for each row of this CSV or JSON Lines file")
+    add("--each", type=_path, metavar="FILE", help="run once for each row of this CSV, JSON Lines or Excel file")
     add("--out", type=_path, dest="table", metavar="FILE", help="write the rows and their outputs here, not to stdout")
     add("--tolerate", metavar="N", help="how many rows may fail: a count, or a share such as 0.05")
+    add("--key", **several, metavar="COLUMN", help="the column that identifies a row")
+    add("--limit", type=int, metavar="N", help="run only the first N rows, and estimate the others' cost")
     add("--chat", **switch, help="run once for each line of stdin, as one conversation")
     add("--session", metavar="ID", help="carry on this conversation")
     add("--rerun", **several, metavar="NODE", help="make this node's calls again")
