@@ -382,7 +382,10 @@ def size(messages: Iterable[Message], tools: Iterable[ToolSpec]) -> int:
 
 def size_of(message: Message) -> int:
     text = message.content if message.content.isascii() else message.content.encode(errors="replace")
-    return len(text) + sum(len(repr(call.arguments)) for call in message.tool_calls) + size_of_pictures(message)
+    total = len(text)
+    for call in message.tool_calls:
+        total += len(repr(call.arguments))
+    return total + size_of_pictures(message) if message.attachments else total
 
 
 def size_of_pictures(message: Message) -> int:

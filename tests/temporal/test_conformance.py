@@ -307,3 +307,28 @@ def test_a_session_and_a_store_keep_what_was_said(engine_for, tmp_path):
     with Store(tmp_path / "runs.db") as store:
         assert [run.status for run in store.runs("s")] == ["done", "done"]
         assert store.events(result.run_id)[-1].output == "Ann."
+
+
+def test_a_long_session_is_summarised_and_an_early_result_can_be_recalled(engine_for, tmp_path):
+    def order(number: int) -> str:
+        """Look an order up."""
+        return f"Parcel {number} has the code ZX-{number}441. " + "It is on its way. " * 100
+
+    def reply(request):
+        last = request.messages[-1]
+        if last.content.endswith("Write the summary alone."):
+            return "Orders were looked up."
+        if last.role == "tool":
+            return last.content if last.name == "recall" else "It is on its way, and should be there soon. " * 8
+        return call("order", number=int(last.content)) if last.content.isdigit() else call("recall", query="Parcel 1")
+
+    llm = ScriptedLLM(reply)
+    with Crew(llm=llm, store=tmp_path / "runs.db") as crew:
+        Agent("Host", "", "{message}", tools=order, context_tokens=1500)
+    engine = engine_for(crew)
+    for number in range(1, 9):
+        crew.run(str(number), session="s", engine=engine)
+    result = crew.run("What was the first code?", session="s", engine=engine)
+
+    assert "ZX-1441" in result.output
+    assert "Orders were looked up." in llm.requests[-2].prompt and "ZX-1441" not in llm.requests[-2].prompt
