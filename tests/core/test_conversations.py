@@ -242,3 +242,14 @@ def test_an_answer_that_max_rounds_forced_is_cut_short():
         Agent("Booker", "", "Book {item}.", tools=book, max_rounds=1)
     assert crew.run({"days": ["Friday"]})["Booker"].cut_short
     assert ["may be unfinished" in event.text for event in events if event.kind == "notice"] == [True]
+
+
+def test_a_search_puts_first_the_passage_where_the_words_stand_together():
+    def ledger():
+        """Read the ledger."""
+        entries = [f"Entry 7. The password of vault {vault} is ZQ{vault}." for vault in range(20, 0, -1)]
+        return ("\n" + "Nothing here. " * 100).join(entries)
+
+    llm = ScriptedLLM([call("ledger"), call("recall", query="password of vault 7"), "Done."])
+    result = chat(llm, tools=ledger).run("Find it.")
+    assert "vault 7 is ZQ7." in result["Chat"].tool_calls[-1].result.split("\n\n")[0]

@@ -6,6 +6,7 @@ summarised. Each time much room is made at once, so that the prompt's beginning 
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import re
@@ -332,14 +333,19 @@ def _passages_around(first: int, last: int) -> Iterator[int]:
     return (start for start in (latest - step, latest) if start >= 0 and last <= start + PASSAGE)
 
 
+def _pattern(word: str) -> str:
+    """A number or a short word must stand alone. A longer one may be part of a word, as all are in Chinese."""
+    stands_alone = word.isdigit() or (word.isascii() and len(word) < 4)
+    return rf"{word}(?<![^\W_]{word})(?![^\W_])" if stands_alone else word
+
+
 def _search(kept: dict[str, Message], query: str) -> list[str]:
-    """The passages that have the query's words, the best first. A rare word counts for more."""
-    words = sorted(set(re.findall(r"\w+", query.lower())))
-    # A number or a short word must stand alone. A longer one may be part of a word, as all are in Chinese.
-    whole = [word for word in words if word.isdigit() or (word.isascii() and len(word) < 4)]
-    patterns = [re.compile(rf"(?<![^\W_]){word}(?![^\W_])" if word in whole else word) for word in words]
+    """The passages that have the query's words, the best first. A rare word counts for more, and so do neighbours."""
+    words = [_pattern(word) for word in re.findall(r"\w+", query.lower())]
+    neighbours = [rf"{first}\W+{second}" for first, second in itertools.pairwise(words)]
+    patterns = [re.compile(pattern) for pattern in sorted({*words, *neighbours})]
     matches: dict[tuple[str, int], list[int]] = {}
-    counts = [0] * len(words)
+    counts = [0] * len(patterns)
     for handle, message in kept.items():
         text = message.content.lower()
         for number, pattern in enumerate(patterns):
