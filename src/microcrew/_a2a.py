@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -11,7 +12,7 @@ import httpx
 from a2a.client import A2ACardResolver, A2AClientError, Client, ClientConfig, ClientFactory
 from a2a.helpers import get_message_text, new_data_part
 from a2a.types import CancelTaskRequest, GetTaskRequest, Message, Part, Role, SendMessageRequest, Task, TaskState
-from a2a.utils.errors import A2AError
+from a2a.utils.errors import A2AError, TaskNotFoundError
 from google.protobuf.json_format import MessageToDict, ParseError
 
 from microcrew._attachments import Attachment
@@ -55,7 +56,7 @@ async def _connect(http: httpx.AsyncClient, url: str, is_answer: bool) -> Client
 
 
 async def _outcome(client: Client, message: Message) -> Task | Message:
-    task_id, has_begun = message.task_id, False
+    task_id, has_begun, sent = message.task_id, False, Task()
     try:
         try:
             async for event in client.send_message(SendMessageRequest(message=message)):
@@ -63,12 +64,17 @@ async def _outcome(client: Client, message: Message) -> Task | Message:
                     return event.message
                 task_id = event.task.id or event.status_update.task_id or event.artifact_update.task_id
                 has_begun = True
+                _add_event(sent, event)
         except A2AClientError:
             if not has_begun:  # otherwise only the stream broke, and the task may well go on
                 raise
         while (task := await client.get_task(GetTaskRequest(id=task_id))).status.state in AT_WORK:
             await asyncio.sleep(POLL)
         return task
+    except TaskNotFoundError:  # An agent need not keep a task that has ended.
+        if not has_begun or sent.status.state in AT_WORK:
+            raise
+        return sent
     except asyncio.CancelledError:
         if task_id:
             with suppress(A2AError, TimeoutError):
@@ -76,11 +82,28 @@ async def _outcome(client: Client, message: Message) -> Task | Message:
         raise
 
 
+def _add_event(task: Task, event: Any) -> None:
+    if event.HasField("task"):
+        task.CopyFrom(event.task)
+    elif event.HasField("status_update"):
+        task.history.append(task.status.message)
+        task.status.CopyFrom(event.status_update.status)
+    else:
+        piece = event.artifact_update.artifact
+        known = next((one for one in task.artifacts if one.artifact_id == piece.artifact_id), None)
+        artifact = task.artifacts.add() if known is None else known
+        if not event.artifact_update.append:
+            artifact.Clear()
+        artifact.MergeFrom(piece)
+
+
 def _state(outcome: Task | Message) -> dict[str, Any]:
     if isinstance(outcome, Message):
         return {"status": "done", "output": _output(values_of(outcome.parts, "\n"))}
     state, message = outcome.status.state, outcome.status.message
     if state == TaskState.TASK_STATE_COMPLETED:
+        last = next((one for one in reversed([*outcome.history, message]) if one.parts), message)
+        message = message if last.role == Role.ROLE_USER else last  # An answer may be in the history alone.
         values = [value for artifact in outcome.artifacts for value in values_of(artifact.parts, "")]
         return {"status": "done", "output": _output(values or values_of(message.parts, "\n"))}
     if state == TaskState.TASK_STATE_INPUT_REQUIRED:
@@ -139,12 +162,21 @@ def _as_part(value: Any) -> Part:
     return new_data_part(strict_json(value), "application/json")
 
 
-def values_of(parts: Iterable[Part], between: str) -> list[Any]:
-    """A value for each part, but for texts in a row, which `between` joins. An address is never fetched."""
+def values_of(parts: Iterable[Part], between: str, strict: bool = False) -> list[Any]:
+    """A value for each part, but for texts in a row, which `between` joins. An address is never fetched.
+
+    A file that can't be an attachment is only named, or with `strict` is an error.
+    """
     values: list[Any] = []
-    for value in map(_value_of, parts):
+    for part in parts:
+        try:
+            value = _value_of(part)
+        except GraphError as error:
+            if strict:
+                raise
+            value = f"[{part.filename or part.media_type or 'A file'} is left out. {error}]"
         if values and isinstance(value, str) and isinstance(values[-1], str):
-            values[-1] += between + value
+            values[-1] += (between if part.HasField("text") else "\n") + value
         else:
             values.append(value)
     return values
@@ -155,7 +187,7 @@ def _value_of(part: Part) -> Any:
         return _with_integers(MessageToDict(part.data))
     if part.HasField("url"):
         return f"<{part.url}>"
-    if part.HasField("raw") and part.media_type.startswith("text/"):
+    if part.HasField("raw") and re.match(r"text/|application/(.*\+)?(json|xml|yaml)\b", part.media_type):
         return part.raw.decode(errors="replace")
     if part.HasField("raw"):
         attachment = Attachment(part.raw)

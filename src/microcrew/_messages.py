@@ -14,22 +14,20 @@ from microcrew._attachments import Attachment
 from microcrew._values import as_text, jsonable
 from microcrew.errors import ConfigError
 
-# A long prompt can cost more a token. Lists change their rate at multiples of this many tokens.
-BAND = 8000
-
 
 class Charge(NamedTuple):
     """Requests that cost the same a token. Either `dollars` is known, or `seller` and `model` say where to look."""
 
     seller: str = ""  # a provider's id in genai-prices, or a server's address
     model: str = ""
-    band: int = 0
+    band: int = 0  # A long prompt can cost more a token. Prompts in one band of sizes have one rate.
     requests: int = 1
     input_tokens: int = 0
     output_tokens: int = 0
     cache_reads: int = 0
     cache_writes: int = 0
     dollars: float = 0.0
+    time: int = 0  # Rates change with the date and the hour. It is 0, for now, in what earlier releases stored.
 
     @property
     def cost(self) -> float | None:
@@ -38,17 +36,18 @@ class Charge(NamedTuple):
 
 def merged(charges: Iterable[Charge]) -> tuple[Charge, ...]:
     """One charge for each rate, so that a sum stays small however many requests it holds."""
-    by_rate: dict[tuple[str, str, int], Charge] = {}
+    by_rate: dict[tuple[str, str, int, int], Charge] = {}
     for charge in charges:
-        rate = charge[:3]
+        rate = (*charge[:3], charge.time)
         if rate in by_rate:
-            charge = Charge(*rate, *map(operator.add, by_rate[rate][3:], charge[3:]))
+            charge = Charge._make((*rate[:3], *map(operator.add, by_rate[rate][3:-1], charge[3:-1]), charge.time))
         by_rate[rate] = charge
     return tuple(by_rate.values())
 
 
 @lru_cache(maxsize=1024)
 def _listed_cost(charge: Charge) -> float | None:
+    from datetime import UTC, datetime
     from decimal import Decimal
 
     try:
@@ -62,11 +61,10 @@ def _listed_cost(charge: Charge) -> float | None:
     mean = genai_prices.Usage(
         input_tokens=plain + reads + writes, cache_read_tokens=reads, cache_write_tokens=writes, output_tokens=output
     )
+    seller: dict[str, Any] = {"provider_api_url" if "://" in charge.seller else "provider_id": charge.seller}
+    moment = datetime.fromtimestamp(charge.time, UTC) if charge.time else None
     try:
-        if "://" in charge.seller:
-            price = genai_prices.calc_price(mean, charge.model, provider_api_url=charge.seller)
-        else:
-            price = genai_prices.calc_price(mean, charge.model, provider_id=charge.seller)
+        price = genai_prices.calc_price(mean, charge.model, genai_request_timestamp=moment, **seller)
     except LookupError:
         return None
     return float(price.total_price * charge.requests)

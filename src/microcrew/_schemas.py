@@ -224,7 +224,11 @@ def _note_in(kind: Any) -> str:
     return next((extra for extra in reversed(extras) if isinstance(extra, str)), "")
 
 
-# OutputType outputs: asking for one, and reading a reply as one.
+# Typed outputs: asking for one, and reading a reply as one.
+
+# A code fence. JSON strings are passed over whole, in it and outside it, since one may hold a fence of its own.
+_STRING = r'"(?:[^"\\\n]|\\.)*+"'
+_FENCE = re.compile(rf"{_STRING}|(?:^|\s)```(?:\w*\n|json)?\s*((?>{_STRING}|.)*?)\s*```(?:\s|$)", re.DOTALL)
 
 
 class OutputType:
@@ -280,7 +284,7 @@ class OutputType:
     def _candidates(self, text: str) -> Iterator[str]:
         """The JSON that a reply may have meant, most likely first."""
         yield text
-        if fenced := re.findall(r"(?:^|\s)```(?:\w*\n|json)?\s*(.*?)\s*```(?:\s|$)", text, re.DOTALL):
+        if fenced := [inside for inside in _FENCE.findall(text) if inside]:
             text = fenced[-1]
             yield text
         if start := re.search(r"[{\[]", text):

@@ -299,3 +299,23 @@ def test_a_review_that_a_folders_python_asks_for_is_not_skipped(default_model):
     code.write_text("Task(config=self.tasks_config['one'], guardrail=is_polite)")
     with pytest.raises(ConfigError, match="sets guardrail, which would be skipped"):
         Crew.from_crewai(folder)
+
+
+def test_an_output_file_may_be_a_block_scalar(default_model):
+    Crew.from_crewai(project(one={"output_file": "report.md\n"})).run()
+    assert Path("report.md").read_text() == "ok"
+
+
+@pytest.mark.parametrize(
+    ("model", "level", "sent"),
+    [
+        ("openai/gpt-5", "minimal", {"reasoning": {"effort": "minimal"}}),
+        ("groq/qwen/qwen3", "default", {"reasoning_effort": "default"}),
+        ("anthropic/claude-sonnet-5-6", "xhigh", {"output_config": {"effort": "high"}}),
+    ],
+)
+def test_any_reasoning_effort_is_carried_over(model_server, monkeypatch, model, level, sent):
+    crew = Crew.from_crewai(project({"llm": {"model": model, "reasoning_effort": level, "api_key": model_server.key}}))
+    monkeypatch.setenv(f"{model.partition('/')[0].upper()}_BASE_URL", model_server.root)
+    crew.run()
+    assert sent.items() <= model_server.requests[0].items()

@@ -47,14 +47,24 @@ def _strict(holder):
             yield "invalid JSON schema for response_format: `required` must list every key in properties"
 
 
+def _tools(request):
+    for tool in request.get("tools", ()):
+        schema = tool.get("input_schema") or tool.get("function", tool)["parameters"]
+        if schema.keys() & {"oneOf", "allOf", "anyOf"}:
+            yield "tools.0.custom.input_schema: input_schema does not support oneOf, allOf, or anyOf at the top level"
+        if any(part.get("type") == "array" and "items" not in part for part in objects_in(schema)):
+            yield "Invalid schema for function 'view': In context=('properties', 'lines'), array schema missing items."
+
+
 def _chat(request, known=CHAT_KEYS):
     yield from _unknown(request, known)
+    yield from _tools(request)
     yield from _strict(request.get("response_format", {}).get("json_schema", {}))
     if "stream_options" in request and not request.get("stream"):
         yield "The 'stream_options' parameter is only allowed when 'stream' is enabled."
     unanswered = set()
     for message in request["messages"]:
-        if message["role"] != "user" and isinstance(message["content"], list):
+        if message["role"] != "user" and any(part.get("image_url") for part in objects_in(message)):
             yield "Image URLs are only allowed for messages with role 'user'."
         if (message["role"] == "tool") != bool(unanswered):
             yield "A message with 'tool_calls' must be followed by tool messages responding to each 'tool_call_id'."
@@ -78,6 +88,8 @@ def _cerebras(request):
 
 def _groq(request):
     yield from _cerebras(request)
+    if "qwen" in request["model"] and len(parts(request, "image_url")) > 3:
+        yield "Too many images provided.  This model supports up to 3 images"
     if any("name" in message for message in request["messages"]):
         yield "property 'name' is unsupported"
     if "response_format" in request and request.get("stream"):
@@ -96,6 +108,7 @@ def _gemini(request):
 
 def _responses(request):
     yield from _unknown(request, RESPONSES_KEYS)
+    yield from _tools(request)
     yield from _strict(request.get("text", {}).get("format", {}))
     for tool in request.get("tools", ()):
         yield from _strict({"strict": tool.get("strict", True), "schema": tool["parameters"]})
@@ -117,6 +130,18 @@ def _bedrock(request):
 
 def _anthropic(request):
     yield from _unknown(request, MESSAGES_KEYS)
+    yield from _tools(request)
+    if (unions := sum("anyOf" in part for part in objects_in(request.get("output_config")))) > 16:
+        yield f"Schemas contains too many parameters with union types ({unions} parameters with type arrays or anyOf)."
+    thinking = request.get("thinking", {})
+    if "haiku-4-5" in request["model"] and "effort" in request.get("output_config", {}):
+        yield "This model does not support the effort parameter."
+    if "-4-5" in request["model"] and thinking.get("type") == "adaptive":
+        yield "adaptive thinking is not supported on this model"
+    if re.search("-4-[78]", request["model"]) and thinking.get("type") == "enabled":
+        yield '"thinking.type.enabled" is not supported for this model.'
+    if "budget_tokens" in thinking and not 1024 <= thinking["budget_tokens"] < request["max_tokens"]:
+        yield "`max_tokens` must be greater than `thinking.budget_tokens`."
     if "max_tokens" not in request or "anthropic-version" not in request.headers:
         yield "max_tokens and anthropic-version: Field required"
     if request.get("output_config", {}).get("effort") == "none":
@@ -145,6 +170,12 @@ def _ollama(request):
         yield 'invalid think value: "none" (must be "high", "medium", "low", true, or false)'
 
 
+def _openrouter(request):
+    yield from _chat(request, CHAT_KEYS | {"reasoning"})
+    if sum("cache_control" in block for block in objects_in(request)) > 4:
+        yield "A maximum of 4 blocks with cache_control may be provided."
+
+
 RULES = {
     "groq": _groq,
     "cerebras": _cerebras,
@@ -154,7 +185,7 @@ RULES = {
     "anthropic": _anthropic,
     "azure": _responses,
     "bedrock": _bedrock,
-    "openrouter": lambda request: _chat(request, CHAT_KEYS | {"reasoning"}),
+    "openrouter": _openrouter,
 }
 
 

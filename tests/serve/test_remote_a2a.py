@@ -12,6 +12,7 @@ from a2a.server.request_handlers import DefaultRequestHandler
 from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes, create_rest_routes
 from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
 from a2a.types import Part
+from a2a.utils.errors import TaskNotFoundError
 from starlette.applications import Starlette
 
 from microcrew import Agent, Attachment, ConfigError, Crew, Map, Remote, RunError, step
@@ -42,7 +43,12 @@ class Stranger(AgentExecutor):
             return await task.failed(task.new_agent_message([Part(text="Out of order.")]))
         if said == "hang":
             await asyncio.Event().wait()
-        if said == "data":
+        if said == "history":
+            await task.start_work(task.new_agent_message([Part(text="It is 17 degrees.")]))
+        elif said == "files":
+            sheet = Part(raw=b"PK\x03\x04", media_type="application/vnd.ms-excel", filename="sales.xls")
+            await task.add_artifact([Part(text="Here."), sheet, Part(raw=b'{"a": 1}', media_type="application/json")])
+        elif said == "data":
             await task.add_artifact([new_data_part({"order": 1042})])
         elif said == "picture":
             await task.add_artifact([Part(raw=picture(), media_type="image/png")])
@@ -102,6 +108,22 @@ def test_the_output_is_a_plain_message_or_data_or_a_picture(stranger):
     assert crew.run("briefly").output == "No task."
     assert repr(crew.run("data").output) == "{'order': 1042}"
     assert crew.run("picture").output == Attachment(picture())
+
+
+def test_an_answer_may_be_in_the_history_or_beside_files_of_any_kind(stranger):
+    crew = calling(stranger().url)
+    assert crew.run("history").output == "It is 17 degrees."
+    text, sheet, data = crew.run("files").output.splitlines()
+    assert (text, data) == ("Here.", '{"a": 1}') and sheet.startswith("[sales.xls is left out.")
+
+
+def test_the_answer_of_an_agent_that_keeps_no_ended_task_is_taken_as_it_was_sent(stranger, monkeypatch):
+    async def forgotten(*_):
+        raise TaskNotFoundError
+
+    monkeypatch.setattr(DefaultRequestHandler, "on_get_task", forgotten)
+    crew = calling(stranger().url)
+    assert [crew.run(said).output for said in ("hi", "history")] == ["You said hi", "It is 17 degrees."]
 
 
 def test_it_is_a_tool_and_works_in_a_map(stranger):

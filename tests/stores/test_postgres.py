@@ -1,5 +1,6 @@
 """What only a store on a server has to survive: restarts, and a password in its address."""
 
+import asyncio
 import subprocess
 import sys
 import threading
@@ -12,7 +13,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from microcrew import Agent, Crew, Store, StoreError
+from microcrew import Agent, Crew, RunError, Store, StoreError, step
 from microcrew.testing import ScriptedLLM, call
 from tests.postgres_server import PASSWORD
 
@@ -50,6 +51,75 @@ def test_a_run_in_a_long_call_is_not_taken_over_after_a_restart(postgres, postgr
             other = subprocess.run([sys.executable, "-c", CLAIMER, postgres], capture_output=True, text=True)
             assert "already running" in other.stderr
         run.write({"key": "1"}, [])
+
+
+def set_read_only(postgres, value):
+    """As in a failover: connections are cut, and each new one stays as it was made."""
+    with psycopg.connect(postgres, autocommit=True, options="-c default_transaction_read_only=off") as connection:
+        connection.execute(f"ALTER DATABASE postgres SET default_transaction_read_only = {value}")
+        if value:
+            connection.execute(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name LIKE 'microcrew %'"
+            )
+
+
+@pytest.fixture
+def failing_over(postgres, monkeypatch):
+    """A crew whose one step makes the server read-only, its store, and an event that is set by then."""
+    monkeypatch.setattr("microcrew._stores.postgres.LAST_CHANCE", 0.1)
+    has_begun = threading.Event()
+
+    def fail_over():
+        monkeypatch.setattr("microcrew._stores.postgres.PATIENCE", 0.1)
+        set_read_only(postgres, True)
+        has_begun.set()
+        return "Done."
+
+    with Store(postgres) as store, Store(postgres):
+        with Crew(store=store, verbose=False) as crew:
+            step(fail_over)
+        yield crew, store, has_begun
+    set_read_only(postgres, False)
+
+
+def test_a_run_waits_out_a_failover_however_long(postgres, failing_over):
+    crew, store, has_begun = failing_over
+    with ThreadPoolExecutor() as threads:
+        run = threads.submit(crew.run)
+        has_begun.wait()
+        with pytest.raises(StoreError):
+            store.claim("other")
+        time.sleep(0.7)
+        set_read_only(postgres, False)
+        assert run.result().output == "Done."
+    assert [run.status for run in store.runs()] == ["done"]
+
+
+@pytest.mark.parametrize("ending", [RunError, asyncio.CancelledError])
+def test_closing_the_store_or_a_cancel_ends_the_wait(failing_over, ending):
+    crew, store, has_begun = failing_over
+
+    async def main():
+        run = asyncio.ensure_future(crew.arun())
+        await asyncio.to_thread(has_begun.wait)
+        await asyncio.sleep(0.2)
+        store.close() if ending is RunError else run.cancel()
+        await run
+
+    with pytest.raises(ending):
+        asyncio.run(main())
+
+
+def test_a_database_that_is_not_utf8_works_or_is_refused_at_once(postgres_server):
+    with psycopg.connect(postgres_server.address("postgres"), autocommit=True) as connection:
+        for encoding in ("sql_ascii", "latin1"):
+            connection.execute(f"CREATE DATABASE {encoding} ENCODING '{encoding}' LOCALE 'C' TEMPLATE template0")
+    with pytest.raises(StoreError, match="encoding LATIN1"):
+        Store(postgres_server.address("latin1"))
+    address = postgres_server.address("sql_ascii")
+    with Crew("crew", llm=ScriptedLLM(["It’s 東京."]), store=address, verbose=False) as crew:
+        Agent("a", "", "Go.")
+    assert crew.run("Où?", run_id="é", session="s").output == crew.run(run_id="é").output == "It’s 東京."
 
 
 def test_many_stores_of_one_process_share_their_connections(postgres):

@@ -119,6 +119,7 @@ def test_a_retry_is_an_event_and_neither_unknown_nor_replayed_usage_is_counted(p
     crew.run(resume=crew.run())
     chats = [span for span in provider.spans() if span.name == "chat test-model"]
     assert [event.name for event in chats[0].events] == ["microcrew.retrying"]
+    assert "gen_ai.response.model" not in chats[0].attributes  # The service's own name for it is not known.
     assert [span.attributes.get("gen_ai.usage.input_tokens") for span in chats] == [None, 7, None, None]
     assert [span.attributes["microcrew.reused"] for span in chats] == [False, False, True, True]
 

@@ -162,6 +162,12 @@ def model_of(llm: str | Settings | None, owner: str, project: Project) -> Settin
         provider, url = "", (url or "http://127.0.0.1:11434").rstrip("/").removesuffix("/v1") + "/v1"
 
     by_address = url and provider not in OWN_FORMAT
+    level = given.reasoning_effort
+    if level not in (None, "none", "low", "medium", "high"):  # It goes as it is, to a service that may know it.
+        if by_address or provider not in ("anthropic", "ollama"):
+            is_nested = not by_address and provider in ("openai", "azure", "openrouter")
+            extra |= {"reasoning": {"effort": level}} if is_nested else {"reasoning_effort": level}
+        level = {"minimal": "low", "xhigh": "high", "max": "high"}.get(level or "")
     arguments = {
         "model": name if by_address else f"{provider}:{name}",
         "base_url": url,
@@ -170,7 +176,7 @@ def model_of(llm: str | Settings | None, owner: str, project: Project) -> Settin
         "temperature": given.temperature,
         "max_tokens": given.max_tokens or given.max_completion_tokens or given.max_output_tokens,
         "timeout": given.timeout,
-        "reasoning": given.reasoning_effort,
+        "reasoning": level,
         "extra": extra or None,
         "headers": headers or None,
     }

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, StringConstraints, ValidationError
 
 from microcrew._crewai.project import Project, Settings, model_of
 from microcrew.spec import SpecError
@@ -46,7 +46,7 @@ class TheirTask(BaseModel):
     output_pydantic: Any = None
     output_json: Any = None
     response_model: Any = None
-    output_file: str | None = None
+    output_file: Annotated[str, StringConstraints(strip_whitespace=True)] | None = None
     human_input: bool = False
     guardrail: Guardrails = []
     guardrails: Guardrails = []

@@ -20,6 +20,7 @@ Kind = Literal[
     "limited",  # it will work after a wait
     "quota_exhausted",  # a daily limit, or no credit
     "overflow",  # it will work only if it is smaller
+    "too_many_pictures",
     "output_limit",  # it will work only with a lower cap on the reply
     "rejected",  # the service could not read what the model wrote
     "cut_off",  # likewise, since the cap cut it off
@@ -36,13 +37,15 @@ Kind = Literal[
 # The first that matches decides. Each is searched for in the status, followed by the error's code, type and words.
 _SIGNS: dict[Kind, str] = {
     "rejected": r"tool_use_failed|json_validate_failed|output_parse_failed|(error parsing|failed to parse) tool call",
+    "too_many_pictures": r"^4(?!29).*(too many images|too much media|(at most|up to|maximum of|more than) \d+ image)",
     "overflow": r"^413|request.too.large|context.length.exceeded|reduce the length of the messages|while limit is"
-    r"|maximum (number of tokens allowed|context length)|prompt is too long"
-    r"|(exceeds?|longer than) (the )?(available )?context",
-    "quota_exhausted": r"^402|insufficient.(quota|credit|balance)|credit.balance|spend.limit"
+    r"|maximum (number of tokens allowed|context length)|(prompt|input) is too long"
+    r"|(exceeds?|longer than) (the )?(available )?(context|model maximum)",
+    "quota_exhausted": r"^402|insufficient.(quota|credit|balance)|credit.balance|spend.limit|api usage limit"
     r"|^(429|.*(rate.?limit|quota)).*(per.?day|daily|\b[tr]pd\b)",
     "limited": r"^429|\brate.?limit|too.many.requests|resource_exhausted",
-    "policy": r"^(?!5).*(_policy|policy.violation|(content|usage|safety|management).(polic|filter)|moderation|flagged)",
+    "policy": r"^(?!5).*(_policy|policy.violation|(content|usage|safety|management).(polic|filter)|moderation|flagged)"
+    r"|^403.*request (was )?blocked",
     "no_tools": r"(not |n't |that )supports? (tool|function)|requires --(jinja|enable-auto-tool)"
     r"|(tool|function)(s|.use|.call\w*)\W* (is |are )?(not |un)(supported|enabled)",
     "missing": r"^404|model_not_found|decommissioned|model identifier is invalid|not a valid model"
@@ -76,6 +79,11 @@ class Failure(Exception):
         return self.message
 
     @property
+    def is_unexplained(self) -> bool:
+        """Whether the request itself was refused, in words that are no known sign."""
+        return self.kind == "fatal" and self.said.startswith(("400", "422"))
+
+    @property
     def sizes(self) -> tuple[int, int] | None:
         """The limit and the size of the request, if the words name both."""
         found = re.findall(r"(?<![\w./`-])\d[\d,]+\d(?![\w`-])", self.words)
@@ -98,9 +106,7 @@ def classify(
     delay = _delay(headers, said)
     theirs = f"{status} {labels[:2000]} {_without_our_names(words[:2000], request)}".lower()
     kind = _kind(theirs, delay, written, request.has_attachments)
-    if (
-        kind == "quota_exhausted" and "perday" in said
-    ):  # Gemini's delay is that of a minute's limit, whichever was reached
+    if kind == "quota_exhausted" and "perday" in said:  # Gemini's delay is always that of the minute's limit.
         delay, words = None, f"The daily limit resets at midnight, Pacific time. {words}"
     if 300 <= status < 400:
         kind, said = "fatal", ""
@@ -125,21 +131,16 @@ def _without_our_names(words: str, request: ModelRequest) -> str:
 def _kind(said: str, delay: float | None, written: str, has_attachments: bool) -> Kind:
     kind: Kind = next((kind for kind, sign in _SIGNS.items() if re.search(sign, said)), "fatal")
     limit, requested = _limit_and_request(said) or (0, 0)
-    if (
-        kind == "quota_exhausted"
-        and re.search(r"per.?minute|\b[tr]pm\b", said)
-        and not re.search(r"per.?day|\b[tr]pd\b", said)
-    ):
-        kind = "limited"  # it names the minute's limit, and only advertises a daily one
+    if kind == "quota_exhausted" and re.search(r"^(?!.*(per.?day|\b[tr]pd\b)).*(per.?minute|\b[tr]pm\b)", said):
+        kind = "limited"  # It names the minute's limit, and only advertises a daily one.
     if kind == "limited" and requested > limit:  # no wait would make room for it
         kind = "overflow"
     if kind == "limited" and (delay or 0) > MAX_WAIT:
         return "quota_exhausted"
     if kind == "overflow" and re.search(r"output tokens per|\botpm\b", said):
         return "output_limit"
-    if kind == "rejected" and written.lower().startswith("max completion tokens reached"):
-        return "cut_off"
-    if kind == "rejected" and "json_validate_failed" in said and not written:  # all its tokens went on reasoning
+    only_reasoned = "json_validate_failed" in said and not written
+    if kind == "rejected" and (only_reasoned or written.lower().startswith("max completion tokens reached")):
         return "cut_off"
     if kind in ("fatal", "missing", "transient") and has_attachments and re.search(_ABOUT_AN_ATTACHMENT, said):
         return "no_vision" if re.search(_SIGNS_OF_BLINDNESS, said) else "attachment"

@@ -11,6 +11,7 @@ import json
 import math
 import os
 import re
+import time
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,7 +19,7 @@ from typing import Any, Literal, TypeAlias, cast
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from microcrew import _sync
-from microcrew._messages import BAND, Charge, ModelRequest, NodePath, Reply, ToolSpec, Usage
+from microcrew._messages import Charge, ModelRequest, NodePath, Reply, ToolSpec, Usage
 from microcrew._models import providers, transport
 from microcrew._models.conversation import AttachmentSupport
 from microcrew._models.failures import Failure
@@ -424,6 +425,7 @@ class ServiceState:
     needs: frozenset[tuple[Workaround, str]] = frozenset()  # each change that helped, and the value that it helped with
     output_limit: int | None = None  # the largest cap that the account's limit on output a minute allows
     roomy_cap: int | None = None  # a cap that worked, where the service's own was too low or ours too high
+    longest: int = 0  # the bytes of the longest request that was answered
     window: int = 0  # the largest that Ollama was asked for
 
 
@@ -444,10 +446,11 @@ class Prices:
         self._seller = provider.seller or address.url
         free = provider.embedded or (provider.free and address.on_this_machine) or isinstance(llm, InProcessLLM)
         self._rates = llm.price or ((0, 0, 0) if free else None)
+        self._is_reported = "openrouter" in self._seller and not self._rates  # Its replies say what they cost.
 
     def check(self) -> None:
         """Raise a `ConfigError` if the price is unknown."""
-        if self._rates or Charge(self._seller, self._model).cost is not None:
+        if self._rates or self._is_reported or Charge(self._seller, self._model).cost is not None:
             return
         advice = "Give it with LLM(..., price=(input, output)), in dollars a million tokens"
         if not importlib.util.find_spec("genai_prices"):
@@ -456,14 +459,17 @@ class Prices:
 
     def charged(self, usage: Usage, cache_writes: int = 0) -> Usage:
         """One request's usage, with what it is charged for."""
+        if self._is_reported and usage.charges:
+            return usage
         if usage.input_tokens is None or usage.output_tokens is None:
-            return replace(usage, charges=(Charge(),)) if self._rates == (0, 0, 0) else usage
+            return replace(usage, charges=(Charge(),) if self._rates == (0, 0, 0) else ())
         read, written = usage.input_tokens, usage.output_tokens
         cached = min(usage.cached_tokens or 0, read)
         if self._rates:
             millionths = (read - cached) * self._rates[0] + written * self._rates[1] + cached * self._rates[2]
             charge = Charge(dollars=millionths / 1e6)
         else:
-            band = max(0, read - 1) // BAND
-            charge = Charge(self._seller, self._model, band, 1, read, written, cached, cache_writes)
+            # Listed rates change at multiples of these two sizes, and on the half hour.
+            band, moment = (read - 1) // 4000 + (read - 1) // 32_768, int(time.time()) // 1800 * 1800
+            charge = Charge(self._seller, self._model, band, 1, read, written, cached, cache_writes, time=moment)
         return Usage(read, written, 1, usage.cached_tokens, usage.reasoning_tokens, charges=(charge,))

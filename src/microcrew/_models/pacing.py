@@ -96,6 +96,10 @@ class Limiter:
         """Tokens a minute, as the service last reported them; infinite if it reports none."""
         return self._tokens.limit
 
+    @property
+    def in_flight(self) -> int:
+        return int(self._requests.held)
+
     async def admit(self, ticket: Ticket, on_wait: Callable[[float], None], retry: bool) -> None:
         """Return when the request may be sent. A retry has had its wait, and goes to the front."""
         with self._lock:

@@ -78,16 +78,11 @@ CALLS_AS_TEXT = Workaround(
     r"tool.choice is none|toolconfig field must be defined|without .?tools|tools.? (must|param)",
 )
 
-_WORKAROUNDS = [
-    value for value in list(globals().values()) if isinstance(value, Workaround)
-]  # tried in the order above
+_WORKAROUNDS = [value for value in list(globals().values()) if isinstance(value, Workaround)]  # They keep this order.
 
 
 def suggested_by(refusal: str) -> list[Workaround]:
     return [change for change in _WORKAROUNDS if re.search(change.sign, refusal)]
-
-
-# The table of providers. A provider is one row, and each of its workarounds is a field of that row.
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,10 +115,11 @@ class Provider:
     max_tokens: int | None = None  # likewise
     room: int = 0  # The bytes of the longest prompt that leaves room for a reply, if that is known.
     nested_effort: bool = False  # takes reasoning={"effort": ...} in the chat format
+    thinking: Literal["", "adaptive", "enabled"] = ""  # What a Claude model needs to be told before it thinks at all.
     strict_schemas: bool = False  # enforces a schema only if that is closed, and marked strict
     any_schema: bool = False  # enforces a schema whose root is not an object
     streams_schemas: bool = True
-    keeps_tools: bool = False  # on a final turn, for the sake of its cache
+    marks_cache: bool = False  # It caches only up to a mark, and a final turn keeps its tools for that cache's sake.
     placeholder_signature: Any = None  # for a call that another model made, if it insists on one
     think_tag: str = ""  # around reasoning that it leaves in the text, beside the usual ones
     reads_pdfs: bool = False
@@ -139,7 +135,7 @@ def for_model(provider: Provider, model: str) -> Provider:
     """A provider's row as it holds for one of its models."""
     for pattern, fields in provider.other_models.items():
         if re.search(pattern, model):
-            return replace(provider, **fields)
+            provider = replace(provider, **fields)
     return provider
 
 
@@ -208,7 +204,7 @@ _ROWS = (
         read_url=ollama_url,
         looks=":",
         format="ollama",
-        other_models={"[:-]cloud$": {"free": False}},
+        other_models={"[:-]cloud$": {"free": False}, "gpt-oss": {"workarounds": (LOW_EFFORT,)}},
         self_hosted=True,
         free=True,
         any_schema=True,
@@ -264,12 +260,13 @@ _ROWS = (
         looks="^claude",
         seller="anthropic",
         format="anthropic",
+        other_models={r"-4\b|-3-7": {"thinking": "enabled"}, r"-4-[6-9]\b": {"thinking": "adaptive"}},
         sdk="anthropic.AsyncAnthropic",
         needs="anthropic",
         key_header="X-Api-Key",
         workarounds=(NO_TEMPERATURE, CALLS_AS_TEXT),
         max_tokens=16_000,
-        keeps_tools=True,
+        marks_cache=True,
         reads_pdfs=True,
     ),
     Provider(
@@ -304,6 +301,7 @@ _ROWS = (
         key_variables=("OPENROUTER_API_KEY",),
         url_variables=("OPENROUTER_BASE_URL",),
         seller="openrouter",
+        other_models={"anthropic/": {"marks_cache": True}},
         nested_effort=True,
         strict_schemas=True,
         reads_pdfs=True,

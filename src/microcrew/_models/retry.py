@@ -34,6 +34,8 @@ COOLDOWNS = {
     "missing": math.inf,
     "denied": math.inf,
 }
+SURELY_FITS = 10_000  # Bytes of a request that any model's window holds.
+MUCH_LONGER = 2_000  # Bytes by which a request must exceed all that were answered, for its length to be suspected.
 CUT_OFF = "Your reply was cut off at the length limit. Keep it shorter."
 _ERRORS = {
     "timeout": ModelTimeout,
@@ -61,6 +63,7 @@ class Retry:
     def __init__(self, endpoint: Endpoint, emit: Emit, has_fallback: bool) -> None:
         self.endpoint, self.emit, self.has_fallback = endpoint, emit, has_fallback
         self.is_retry = False
+        self._length = 0  # The bytes of the latest try.
         self._failed: Counter[str] = Counter()
         self._discarded = Usage()  # What was paid for the replies that were asked for again.
         self._cached_tools: tuple[ToolSpec, ...] | None = None
@@ -85,7 +88,9 @@ class Retry:
         self._sent, endpoint = (request, extra, stream), self.endpoint
         learnt = (one for one, value in endpoint.state.needs if value == self._value_for(one, request))
         needed = frozenset((*endpoint.provider.workarounds, *learnt, *self._tried, *more))
-        return body_of(endpoint, request, extra, needed, self.limit.tokens, stream)
+        body = body_of(endpoint, request, extra, needed, self.limit.tokens, stream)
+        self._length = len(body)
+        return body
 
     def with_cached_tools(self, request: ModelRequest) -> ModelRequest:
         """A cached prompt opens with the tools, so a final turn leaves them there unless the model then calls one."""
@@ -99,6 +104,7 @@ class Retry:
         """The reply to take, or why there will be none, or None to try again."""
         if isinstance(outcome, Reply):
             self._remember_latest()
+            self.endpoint.state.longest = max(self.endpoint.state.longest, self._length)
             if self._sent:
                 self.limit.worked()
             return self._after_reply(request, outcome)
@@ -129,7 +135,7 @@ class Retry:
             self._start_over()
             self._going_on("called a tool in its final turn", "without the tools")
             return None
-        if endpoint.provider.keeps_tools and usage.cached_tokens and reply.message.tool_calls:
+        if endpoint.provider.marks_cache and usage.cached_tokens and reply.message.tool_calls:
             endpoint.cached_tools[request.path] = request.tools
         return with_discarded(reply, self._discarded)
 
@@ -138,19 +144,23 @@ class Retry:
         if not self._sent:
             return False
         self._latest, self._last_words = self._workaround_for(failure), failure.words
-        if self._latest:
-            self._tried |= {self._latest}
-            self._going_on(str(failure), self._latest.words)
-        elif self.limit.fall(failure):
+        if not self._latest and self.limit.fall(failure):
             self._going_on(str(failure), f"with {self.limit}")
-        else:
+            return True
+        if not self._latest and failure.is_unexplained and not self._cut_off and self._changes(providers.NO_SCHEMA):
+            self._latest = providers.NO_SCHEMA  # Each service has its own words for a schema that is too rich.
+        if not self._latest:
             return False
+        self._tried |= {self._latest}
+        self._going_on(str(failure), self._latest.words)
         if failure.kind == "rejected":
             self._discarded += UNREPORTED
         return True
 
     async def _after_failure(self, request: ModelRequest, failure: Failure) -> Reply | GaveUp | None:
         endpoint, reason = self.endpoint, str(failure).rstrip(".")
+        if failure.kind == "denied" and re.match("403(?!.*key)", failure.said) and await _key_works(endpoint):
+            failure.kind = "policy"  # A firewall has refused this one request, and others may well pass.
         self._failed[failure.kind] += 1
         count = self._failed[failure.kind]
         self.is_retry = True
@@ -159,18 +169,16 @@ class Retry:
         self._start_over()
         if another_way := _another_way(endpoint, request, failure, count, self.has_fallback):
             self.emit(Retrying, endpoint.name, f"{reason}. {another_way}")
-        elif failure.kind == "overflow" and request.can_shrink and (room := _room_for(request, failure, endpoint)):
+        elif request.can_shrink and (room := self._room_for(request, failure)):
             endpoint.too_large[request.path] = (size(request.messages, ()), failure)
             return too_large(endpoint, room)
         elif count > min(RETRIES.get(failure.kind, 0), RETRIES_BEFORE_FALLBACK if self.has_fallback else math.inf):
             tries = f" ({count} tries)" if failure.kind in RETRIES else ""
             next_step = advice(failure, endpoint, request, self.has_fallback)
             message = f"{endpoint.name} {reason}{tries}. {next_step}".rstrip() + endpoint.hint
-            rest = (
-                max(failure.delay, 60)
-                if failure.kind == "quota_exhausted" and failure.delay
-                else COOLDOWNS.get(failure.kind, 0)
-            )
+            rest = COOLDOWNS.get(failure.kind, 0)
+            if failure.kind == "quota_exhausted" and failure.delay:
+                rest = max(failure.delay, 60)
             return GaveUp(failure.kind, message, time.monotonic() + rest)
         elif failure.kind == "limited":
             self.emit(Retrying, endpoint.name, reason, failure.delay)  # The rate limiter does the waiting, for all.
@@ -180,16 +188,31 @@ class Retry:
             await asyncio.sleep(delay)
         return None
 
+    def _room_for(self, request: ModelRequest, failure: Failure) -> int:
+        """How many bytes of prompt the model seems to take, with some left for its reply. 0 if less would not help."""
+        sent = size(request.messages, request.tools)
+        if failure.kind == "too_many_pictures":  # The old pictures are the first to be moved aside.
+            return int(sent * 0.95)
+        if failure.is_unexplained and self._length > max(self.endpoint.state.longest + MUCH_LONGER, SURELY_FITS):
+            return sent // 2
+        if failure.kind != "overflow" or (failure.sizes and (self.endpoint.llm.max_tokens or 0) >= failure.sizes[0]):
+            return 0
+        limit, requested = failure.sizes or (3, 4)
+        return int(sent * min(limit / requested, 1) * 0.8)
+
     def _workaround_for(self, failure: Failure) -> Workaround | None:
         """The first that the refusal's words suggest, and that would change the request."""
-        assert self._sent
         if failure.kind not in ("fatal", "transient", "missing", "attachment", "no_vision", "rejected"):
             return None
         for workaround in providers.suggested_by(failure.said):
             concerns_it = failure.kind != "rejected" or workaround is providers.CALLS_AS_TEXT
-            if concerns_it and self.body_for(*self._sent, workaround) != self.body_for(*self._sent):
+            if concerns_it and self._changes(workaround):
                 return workaround
         return None
+
+    def _changes(self, workaround: Workaround) -> bool:
+        assert self._sent
+        return self.body_for(*self._sent, workaround) != self.body_for(*self._sent)
 
     def _remember_latest(self) -> None:
         if not (self._latest and self._sent):
@@ -216,12 +239,11 @@ def too_large(endpoint: Endpoint, room: int) -> Reply:
     return Reply(Message("assistant"), Usage(), problem, endpoint.name, finish_reason="error", room=room)
 
 
-def _room_for(request: ModelRequest, failure: Failure, endpoint: Endpoint) -> int:
-    """How many bytes of prompt the model seems to take, with some left for its reply. 0 if no prompt would fit."""
-    limit, requested = failure.sizes or (3, 4)
-    if failure.sizes and (endpoint.llm.max_tokens or 0) >= limit:
-        return 0
-    return int(size(request.messages, request.tools) * min(limit / requested, 1) * 0.8)
+async def _key_works(endpoint: Endpoint) -> bool:
+    """A refusal comes sooner than a reply does, so the requests that are in flight are waited for."""
+    while endpoint.state.limiter.in_flight and not endpoint.state.longest:
+        await asyncio.sleep(0.05)
+    return bool(endpoint.state.longest)
 
 
 def with_discarded(reply: Reply, discarded: Usage) -> Reply:
@@ -264,7 +286,7 @@ def _salvaged(failure: Failure, request: ModelRequest) -> Reply:
 
 LARGE_MAX_TOKENS = 16_384  # tokens
 SLACK = 100  # tokens left under a limit
-_NAMES = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_NAMES = {"max_tokens", "max_completion_tokens", "max_output_tokens", "num_predict", "num_ctx"}
 
 
 class OutputLimit:
@@ -272,13 +294,12 @@ class OutputLimit:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._state, self._usual = endpoint.state, endpoint.provider.max_tokens
-        self._set_by_user = bool(endpoint.llm.max_tokens) or any(name in endpoint.llm.extra for name in _NAMES)
-        self._may_rise = not (self._set_by_user or endpoint.provider.self_hosted)  # there, the window is the cap
+        settings = {*endpoint.llm.extra, *(endpoint.llm.extra.get("options") or ())}
+        self._set_by_user = bool(endpoint.llm.max_tokens or settings & _NAMES)
+        self._may_rise = not (self._set_by_user or endpoint.provider.embedded)  # That one's window can't grow.
         self._too_few = 0  # tokens that were not enough
         self._fits_others = True
-        self.tokens = endpoint.llm.max_tokens
-        if not self._set_by_user:
-            self.tokens = self._state.roomy_cap or self._usual
+        self.tokens = endpoint.llm.max_tokens if self._set_by_user else self._state.roomy_cap or self._usual
         if self._state.output_limit:
             self.tokens = min(self.tokens or LARGE_MAX_TOKENS, self._state.output_limit)
 
@@ -311,10 +332,13 @@ class OutputLimit:
     def _lower(self, failure: Failure) -> int | None:
         if failure.kind == "output_limit":
             allowed = int(failure.sizes[0] * 0.9) if failure.sizes else 1000
-            self._state.output_limit = (
-                allowed if allowed < (self.tokens or LARGE_MAX_TOKENS) else (self.tokens or LARGE_MAX_TOKENS) // 2
-            )
+            refused = self.tokens or LARGE_MAX_TOKENS
+            self._state.output_limit = allowed if allowed < refused else refused // 2
             return self._state.output_limit
+        if afforded := re.search(r"can only afford (\d+)", failure.said):
+            # OpenRouter wants credit for the whole cap. It may say 0 and still take a modest one.
+            allowed = int(int(afforded[1]) * 0.9) or LARGE_MAX_TOKENS // 4
+            return allowed if SLACK < allowed < (self.tokens or math.inf) else None
         if self._set_by_user or not self.tokens:
             return None
         if failure.kind == "overflow" and self.tokens != self._usual:
@@ -364,6 +388,8 @@ def advice(failure: Failure, endpoint: Endpoint, request: ModelRequest, has_fall
             return 'Leave tool_protocol at "auto", or set it to "text", to describe the tools in the prompt.'
         case "no_vision":
             return "This model can't see pictures. Give the agent that gets them a vision model, with llm=."
+        case "too_many_pictures":
+            return "Send fewer pictures at once, or use a model that takes more. A PDF's scanned page counts as one."
         case "attachment":
             return "Check that the attached file opens, and is within this service's limits on size and number."
         case "policy":

@@ -8,18 +8,19 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool
 
-from microcrew._stores.database import TABLES, VERSION, T, Transaction, check_version
+from microcrew._stores.database import TABLES, VERSION, Patient, T, Transaction, check_version
 from microcrew._stores.migrations import FROM_FORMAT_2
 from microcrew.errors import StoreError
 
 PATIENCE = 60.0  # seconds to wait for a server that has gone away
+LAST_CHANCE = 2.0  # seconds that a patient write goes on waiting once nobody waits for it
 GRACE = 5.0  # seconds after an outage in which nobody is taken for dead, so that all can come back
 MAX_CONNECTIONS = 8
 
@@ -60,7 +61,10 @@ class PostgreSQL:
         self.outage = 0.0  # when the server was last known to be away
         self._closed = threading.Event()
         self._room = threading.Semaphore(MAX_CONNECTIONS)  # so that a wait for a busy pool is not taken for an outage
-        settings = _CLIENT_DEFAULTS | settings | {"application_name": f"microcrew {self.driver}"}
+        settings = (
+            _CLIENT_DEFAULTS | settings | {"application_name": f"microcrew {self.driver}"}
+        settings["client_encoding"] = "utf8"  # Otherwise a database in SQL_ASCII gives its text as bytes.
+        )
         try:
             with psycopg.connect(**settings) as connection:
                 self._prepare(connection)
@@ -83,6 +87,8 @@ class PostgreSQL:
         sql.lock("format")
         tables = [name for (name,) in sql.execute("SELECT tablename FROM pg_tables WHERE schemaname = 'microcrew'")]
         if not tables:
+            if (encoding := connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
+                raise StoreError(f"{self.name} has the encoding {encoding}, and can't hold all text. Use one in UTF8.")
             if not sql.execute("SELECT 1 FROM pg_namespace WHERE nspname = 'microcrew'"):  # or it needs no right to
                 sql.execute("CREATE SCHEMA microcrew")
             for statement in (*TABLES, f"CREATE TABLE format AS SELECT {VERSION} AS version"):
@@ -98,16 +104,20 @@ class PostgreSQL:
         ((uptime,),) = sql.execute("SELECT now() - pg_postmaster_start_time()")
         self.outage = time.time() - uptime.total_seconds()
 
-    def transact(self, work: Callable[[Transaction], T], *, writes: bool = True) -> T:
-        deadline = time.monotonic() + PATIENCE
+    def transact(self, work: Callable[[Transaction], T], *, writes: bool = True, patient: Patient = None) -> T:
+        deadline = time.monotonic() + (LAST_CHANCE if patient else PATIENCE)
         while not self._closed.is_set():
             try:
                 with self._room, self._pool.connection(timeout=0.5) as connection:
-                    if not writes:
-                        return work(_Transaction(self, connection))
-                    with connection.transaction():
-                        return work(_Transaction(self, connection))
+                    try:
+                        with connection.transaction() if writes else nullcontext():
+                            return work(_Transaction(self, connection))
+                    except psycopg.errors.ReadOnlySqlTransaction:
+                        connection.close()  # After a failover, only a new connection leads to the new primary.
+                        raise
             except psycopg.Error as error:
+                if patient and patient():
+                    deadline = time.monotonic() + LAST_CHANCE
                 if not _passes(error) or time.monotonic() > deadline:
                     raise self._explain(error) from None
                 if time.time() > self.outage + GRACE:
@@ -181,8 +191,9 @@ def _configure(connection: psycopg.Connection) -> None:
 
 
 def _passes(error: psycopg.Error) -> bool:
-    """Whether it is a lost connection, a server that is stopping or starting, or a deadlock."""
-    return isinstance(error, psycopg.OperationalError) and (error.sqlstate or "08")[:2] in ("08", "40", "57")
+    """Whether it is a lost connection, a server that is stopping, starting or read-only, or a deadlock."""
+    state = error.sqlstate or ("08" if isinstance(error, psycopg.OperationalError) else "")
+    return state.startswith(("08", "25006", "40", "57"))
 
 
 def _escaped(value: Any) -> Any:

@@ -148,11 +148,9 @@ class Spans:
             span.end(int(event.time * 1e9))
 
     def _about_reply(self, reply: Reply, reused: bool) -> dict[str, Any]:
-        provider, model = _provider_and_model(reply.model)
         reason = reply.finish_reason or ("tool_call" if reply.message.tool_calls else "stop")
         facts = {
-            "gen_ai.provider.name": provider,
-            "gen_ai.response.model": model,
+            "gen_ai.provider.name": _provider_and_model(reply.model)[0],
             "gen_ai.response.finish_reasons": [reason],
             "gen_ai.output.messages": _messages([reply.message], finish_reason=reason) if self._content else None,
             "microcrew.reused": reused,

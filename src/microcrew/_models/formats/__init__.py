@@ -63,13 +63,12 @@ class Prompt:
 
     def parameters(self, tool: ToolSpec) -> dict[str, Any]:
         """A tool's schema. Some services refuse an empty list of required arguments, and others insist on one."""
-        if tool.parameters.get("required"):
-            return tool.parameters
+        schema: dict[str, Any] = _with_items(_as_one_object(tool.parameters))
         if providers.EMPTY_REQUIRED in self.workarounds:
-            return tool.parameters | {"required": []}
-        if providers.NO_EMPTY_REQUIRED in self.workarounds:
-            return {key: value for key, value in tool.parameters.items() if key != "required"}
-        return tool.parameters
+            schema["required"] = schema.get("required") or []
+        elif providers.NO_EMPTY_REQUIRED in self.workarounds and not schema.get("required"):
+            schema.pop("required", None)
+        return schema
 
     def function(self, tool: ToolSpec) -> dict[str, Any]:
         return {"name": tool.name, "description": tool.description, "parameters": self.parameters(tool)}
@@ -214,9 +213,42 @@ def _merged(body: dict[str, Any], extra: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-# A JSON Schema in the strict form, which is the only one that some services enforce.
+# JSON Schemas in the forms that services take.
 
+_CHOICES = ("anyOf", "oneOf", "allOf")
 _NO_STRICT_FORM = {"patternProperties", "propertyNames", "prefixItems", "allOf", "not", "if"}
+
+
+def _as_one_object(schema: dict[str, Any]) -> dict[str, Any]:
+    """Services refuse a choice at a tool's root. So all the arguments are listed there, and the choice is described."""
+    choices = {key: schema[key] for key in _CHOICES if key in schema}
+    if not choices:
+        return schema
+    definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    rules: dict[str, list[Any]] = {}
+    for branch in (branch for branches in choices.values() for branch in branches if isinstance(branch, dict)):
+        place, _, name = branch.get("$ref", "").removeprefix("#/").partition("/")
+        branch = definitions.get(place, {}).get(name, branch)
+        for name, rule in _as_one_object(definitions | branch).get("properties", {}).items():
+            rules.setdefault(name, []).append(rule)
+    properties = {name: found[0] if len(found) == 1 else {"anyOf": found} for name, found in rules.items()}
+    return {key: value for key, value in schema.items() if key not in choices} | {
+        "type": "object",
+        "properties": properties | schema.get("properties", {}),
+        "description": f"{schema.get('description', '')} The arguments must fit {json.dumps(choices)}".lstrip(),
+    }
+
+
+def _with_items(schema: Any) -> Any:
+    """A copy in which every array has `items`. Services insist on that, and a tuple has only `prefixItems`."""
+    if isinstance(schema, list):
+        return [_with_items(part) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    copy = {key: _with_items(value) for key, value in schema.items()}
+    if copy.get("type") in ("array", ["array", "null"]):
+        copy.setdefault("items", {"anyOf": copy["prefixItems"]} if copy.get("prefixItems") else {})
+    return copy
 
 
 class _OpenEnded(Exception):

@@ -14,6 +14,7 @@ from microcrew._models.formats import Decoded, Prompt, count, in_order, json_lis
 from microcrew._models.replies import text_of, tool_call
 
 _THINKING = ("thinking", "redacted_thinking")
+_SHARE_FOR_THINKING = {"low": 0.15, "medium": 0.4, "high": 0.75}  # Of the cap, where a model wants a number.
 
 
 def encode(prompt: Prompt) -> dict[str, Any]:
@@ -22,7 +23,8 @@ def encode(prompt: Prompt) -> dict[str, Any]:
     system: dict[str, Any] = {"type": "text", "text": backstory}
     if caching:
         system["cache_control"] = {"type": "ephemeral"}
-    output = {"format": _format(prompt.schema), "effort": None if prompt.reasoning == "none" else prompt.reasoning}
+    takes_effort = prompt.reasoning != "none" and prompt.provider.thinking != "enabled"
+    output = {"format": _format(prompt.schema), "effort": takes_effort and prompt.reasoning}
     tools = [{"name": t.name, "description": t.description, "input_schema": prompt.parameters(t)} for t in prompt.tools]
     turns = prompt.items(_turns)
     return {
@@ -31,11 +33,19 @@ def encode(prompt: Prompt) -> dict[str, Any]:
         "system": [system] if backstory.strip() else None,
         "messages": json_list(_with_cache_marks(turns) if caching else turns),
         "output_config": {key: value for key, value in output.items() if value} or None,
-        "thinking": {"type": "disabled"} if prompt.reasoning == "none" else None,
+        "thinking": _thinking(prompt.reasoning, prompt.provider.thinking, prompt.max_tokens or 0),
         "max_tokens": prompt.max_tokens,
         "stop_sequences": prompt.stop,
         "stream": prompt.stream or None,
     }
+
+
+def _thinking(level: str | None, kind: str, cap: int) -> dict[str, Any] | None:
+    if level == "none":
+        return {"type": "disabled"}
+    if level and kind == "enabled":
+        return {"type": kind, "budget_tokens": max(1024, int(cap * _SHARE_FOR_THINKING[level]))}
+    return {"type": kind} if level and kind else None
 
 
 def _format(schema: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from microcrew._attachments import Attachment
-from microcrew._messages import Message, ToolCall, Usage
+from microcrew._messages import Charge, Message, ToolCall, Usage
 from microcrew._models import providers
 from microcrew._models.formats import (
     Decoded,
@@ -19,6 +19,7 @@ from microcrew._models.formats import (
     enforced_schema,
     json_list,
     parts,
+    to_json,
 )
 from microcrew._models.replies import text_of, tool_call
 
@@ -31,9 +32,11 @@ _json = json.JSONEncoder(ensure_ascii=False).encode
 
 def encode(prompt: Prompt) -> dict[str, Any]:
     cap_name = "max_completion_tokens" if providers.COMPLETION_TOKENS in prompt.workarounds else "max_tokens"
+    caching = prompt.provider.marks_cache and providers.NO_CACHING not in prompt.workarounds
+    messages = prompt.items(_messages)
     body: dict[str, Any] = {
         "model": prompt.model,
-        "messages": json_list(prompt.items(_messages)),
+        "messages": json_list(_with_cache_marks(messages) if caching else messages),
         "tools": [{"type": "function", "function": prompt.function(tool)} for tool in prompt.tools] or None,
         "temperature": prompt.temperature,
         cap_name: prompt.max_tokens,
@@ -50,6 +53,19 @@ def encode(prompt: Prompt) -> dict[str, Any]:
     if prompt.stream and providers.NO_STREAM_OPTIONS not in prompt.workarounds:
         body["stream_options"] = {"include_usage": True}
     return body
+
+
+def _with_cache_marks(messages: list[bytes]) -> list[bytes]:
+    """Marks the backstory, the end of the previous prompt, and the end of this one."""
+    marked = list(messages)
+    ends = [index - 1 for index, message in enumerate(messages) if message.startswith(b'{"role":"assistant"')]
+    for index in {0, *ends[-1:], -1}:
+        message = json.loads(messages[index])
+        if content := message["content"]:
+            blocks = content if isinstance(content, list) else [{"type": "text", "text": content}]
+            blocks[-1]["cache_control"] = {"type": "ephemeral"}
+            marked[index] = to_json(message | {"content": blocks})
+    return marked
 
 
 def _messages(messages: Sequence[Message], prompt: Prompt) -> list[dict[str, Any]]:
@@ -119,7 +135,12 @@ def _usage(usage: Any) -> Usage:
     if read is not None and written is not None and total is not None and total > read + written:
         thought, written = thought or total - read - written, total - read  # Gemini counts its thinking only there
     cached = _first_count(usage, "prompt_tokens_details", *_CACHED)
-    return Usage(read, written, 1, cached, thought)
+    cost = usage.get("cost") if isinstance(usage, dict) else None
+    if not isinstance(cost, int | float):
+        return Usage(read, written, 1, cached, thought)
+    if usage.get("is_byok"):  # With the user's own key behind it, OpenRouter's figure is only its fee.
+        cost += (usage.get("cost_details") or {}).get("upstream_inference_cost") or 0
+    return Usage(read, written, 1, cached, thought, charges=(Charge(dollars=cost),))
 
 
 def _first_count(usage: Any, details: str, *names: str) -> int | None:
