@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 import httpx
+from a2a import types
 from a2a.client import A2ACardResolver, A2AClientError, Client, ClientConfig, ClientFactory
 from a2a.helpers import get_message_text, new_data_part
 from a2a.types import CancelTaskRequest, GetTaskRequest, Message, Part, Role, SendMessageRequest, Task, TaskState
@@ -82,7 +83,7 @@ async def _outcome(client: Client, message: Message) -> Task | Message:
         raise
 
 
-def _add_event(task: Task, event: Any) -> None:
+def _add_event(task: Task, event: types.StreamResponse) -> None:
     if event.HasField("task"):
         task.CopyFrom(event.task)
     elif event.HasField("status_update"):

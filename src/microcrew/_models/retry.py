@@ -294,7 +294,8 @@ class OutputLimit:
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._state, self._usual = endpoint.state, endpoint.provider.max_tokens
-        settings = {*endpoint.llm.extra, *(endpoint.llm.extra.get("options") or ())}
+        options = endpoint.llm.extra.get("options")
+        settings = {*endpoint.llm.extra, *(options if isinstance(options, dict) else ())}
         self._set_by_user = bool(endpoint.llm.max_tokens or settings & _NAMES)
         self._may_rise = not (self._set_by_user or endpoint.provider.embedded)  # That one's window can't grow.
         self._too_few = 0  # tokens that were not enough

@@ -61,10 +61,8 @@ class PostgreSQL:
         self.outage = 0.0  # when the server was last known to be away
         self._closed = threading.Event()
         self._room = threading.Semaphore(MAX_CONNECTIONS)  # so that a wait for a busy pool is not taken for an outage
-        settings = (
-            _CLIENT_DEFAULTS | settings | {"application_name": f"microcrew {self.driver}"}
+        settings = _CLIENT_DEFAULTS | settings | {"application_name": f"microcrew {self.driver}"}
         settings["client_encoding"] = "utf8"  # Otherwise a database in SQL_ASCII gives its text as bytes.
-        )
         try:
             with psycopg.connect(**settings) as connection:
                 self._prepare(connection)
