@@ -402,17 +402,17 @@ def without(secrets: Iterable[str], text: str) -> str:
 _WHOLE = ("to_csv", "write_csv", "to_pylist", "tolist")
 
 
-def jsonable(value: Any, attachments: list[Attachment] | None = None) -> Any:
-    """The nearest JSON value. What has none stands as it prints, and an iterator is not used up.
+def jsonable(value: Any, attachments: list[Attachment] | None = None, other: Callable[[Any], Any] = str) -> Any:
+    """The nearest JSON value. What has none stands as `other` gives it, and an iterator is not used up.
 
     With a list of `attachments` it is for a model: each attachment joins the list, and stands by its label.
     """
     if type(value) in SCALARS:
         return None if value != value and attachments is not None else value  # A model is shown NaN as null.
     if isinstance(value, list | tuple):
-        return [jsonable(item, attachments) for item in value]
+        return [jsonable(item, attachments, other) for item in value]
     if isinstance(value, dict):
-        return {_as_key(key): jsonable(item, attachments) for key, item in value.items()}
+        return {_as_key(key): jsonable(item, attachments, other) for key, item in value.items()}
     if isinstance(value, Attachment):
         if attachments is None:
             return value.as_json()
@@ -433,7 +433,7 @@ def jsonable(value: Any, attachments: list[Attachment] | None = None) -> Any:
         if isinstance(part, Attachment):
             return jsonable(part, attachments)
         whole = next((getattr(part, name) for name in _WHOLE if hasattr(type(part), name)), None)
-        return whole() if whole else str(part)
+        return whole() if whole else other(part)
 
     try:
         return to_jsonable_python(value, fallback=without_json, context={Attachment: without_json})
@@ -455,13 +455,13 @@ def _decoded(data: bytes | bytearray) -> str:
         ) from None
 
 
-def show(value: Any, attachments: list[Attachment]) -> str:
+def show(value: Any, attachments: list[Attachment], other: Callable[[Any], Any] = str) -> str:
     """A string as it is, anything else as JSON, or failing that as it prints. Its attachments join the list."""
     if isinstance(value, Enum):
         value = value.value
     if not isinstance(value, str):
         try:
-            plain = jsonable(value, attachments)
+            plain = jsonable(value, attachments, other)
         except RecursionError:  # It holds itself.
             plain = str(value)
         value = plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)

@@ -9,15 +9,16 @@ import inspect
 import itertools
 import re
 import zlib
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from types import MemberDescriptorType
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeAlias, TypeVar, overload
 
 from microcrew import _sync
 from microcrew._attachments import Attachment
 from microcrew._messages import FromTheRun, ToolResult, ToolSpec
-from microcrew._values import is_secret, show, valid_unicode, without
+from microcrew._values import NotAValue, is_secret, jsonable, show, valid_unicode, without
 from microcrew.errors import ToolError, describe
 
 if TYPE_CHECKING:
@@ -425,8 +426,35 @@ def result_of(value: Any) -> ToolResult:
         value = list(itertools.islice(value, MAX_ITEMS + 1))
         _check_count(value)
     attachments: list[Attachment] = []
-    text = "Done." if value is None else show(value, attachments)
+    count = itertools.count()
+
+    def contents(part: Any, within: tuple[int, ...] = ()) -> Any:
+        if id(part) in within:
+            return f"<the {type(part).__name__} that holds this>"
+        if next(count) > MAX_ITEMS:
+            raise NotAValue(f"more than {MAX_ITEMS:,} objects")
+        return jsonable(_fields(part), attachments, lambda inner: contents(inner, (*within, id(part))))
+
+    try:
+        text = "Done." if value is None else show(value, attachments, contents)
+    except NotAValue as error:
+        raise ToolError(f"The tool has run, but its result can't be shown. It holds {error}.") from None
     return ToolResult(text, attachments=tuple(attachments))
+
+
+def _fields(value: Any) -> Any:
+    """The columns of a database's row, or the public attributes of an object that would print as its address."""
+    kind: Any = type(value)
+    if isinstance(value, Sequence) and (hasattr(kind, "keys") or hasattr(kind, "_fields")):
+        columns = list(zip(getattr(value, "_fields", None) or kind.keys(value), value, strict=True))
+        return dict(columns) if len(dict(columns)) == len(columns) else columns  # A join may repeat a name.
+    if kind.__repr__ is not object.__repr__ or kind.__str__ is not object.__str__:
+        return str(value)
+    slots_and_properties = inspect.getmembers(kind, lambda member: type(member) in (MemberDescriptorType, property))
+    names = [*getattr(value, "__dict__", ()), *dict(slots_and_properties)]
+    if fields := {name: getattr(value, name, None) for name in names if not name.startswith("_")}:
+        return fields
+    raise NotAValue(f"a {kind.__name__} with no public attributes")
 
 
 def _check_count(items: list[Any]) -> None:

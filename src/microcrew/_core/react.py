@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -139,6 +140,9 @@ async def react(
         reply = await scope.perform(request)
         if conversation.was_too_large(request, reply):
             continue
+        if unusable == MAX_UNUSABLE and _problem_with(reply) == prompts.EMPTY and _may_be_an_answer(rounds.words):
+            scope.emit(Notice, "It had nothing to add, so its answer is what it said beside its last call.")
+            reply = replace(reply, message=Message("assistant", rounds.words))
         said = reply.message
 
         if said.tool_calls and tools and not reply.problem:
@@ -174,6 +178,8 @@ async def react(
         if unusable > MAX_UNUSABLE:
             cause = f"gave {unusable} unusable replies in a row. It was last told: {problem}"
             raise _give_up(scope, reply, f"{cause} Check max_tokens and the task", messages)
+        if unusable == MAX_UNUSABLE and problem == prompts.EMPTY and rounds.words:
+            offer_tools = False
         if said.content:
             messages.append(Message("assistant", said.content))
         messages.append(Message("user", f"{problem} {prompts.AGAIN}"))
@@ -188,12 +194,18 @@ def _problem_with(reply: Reply) -> str:
     return "" if reply.message.content else prompts.EMPTY
 
 
+def _may_be_an_answer(words: str) -> bool:
+    """Words that only announce a call, such as "Let me look.", are none."""
+    return bool(words) and not re.fullmatch(r"(\w+[,!.] )?(Now,? )?([Ll]et me|I['’]ll|I will) [^.\n]*\.*|.*:", words)
+
+
 class _ToolRounds:
     """An agent's tool calls so far."""
 
     def __init__(self, scope: Scope, conversation: Conversation) -> None:
         self.scope, self.conversation = scope, conversation
         self.count = 0
+        self.words = ""  # what the model said beside its latest calls
         self.repeats = 0  # rounds in a row that brought nothing new
         self.ids: set[str] = set()
         self.seen: dict[tuple[str, ToolResult], list[dict[str, Any]]] = {}  # the arguments that gave each result
@@ -207,7 +219,7 @@ class _ToolRounds:
         raise_if_stopped(results)
         outcomes = list(zip(calls, results, strict=True))
         nothing_new = all(call.arguments in self.seen.get((call.name, result), ()) for call, result in outcomes)
-        self.count += 1
+        self.count, self.words = self.count + 1, said.content
         self.repeats = self.repeats + 1 if nothing_new else 0
         self.conversation.messages.append(replace(said, tool_calls=calls))
         for call, result in outcomes:

@@ -101,7 +101,7 @@ class Window:
     def learn(self, reply: Reply, sent: int) -> None:
         """From the reply to a request of `sent` bytes: how dense its text is, or how much less the model takes."""
         if reply.room:
-            self._learnt = min(self._learnt, reply.room)
+            self._learnt = min(self._learnt, reply.room, 0.95 * sent)  # A PDF may have grown on its way to the model.
         elif reply.usage.input_tokens and sent > self.limit / 4:  # A short prompt is mostly the service's template.
             self._bytes_a_token = min(BYTES_A_TOKEN, 0.9 * sent / reply.usage.input_tokens)
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 from microcrew.errors import StoreError
 
 T = TypeVar("T")
+Patient = Callable[[], bool] | None  # A server that has gone away is waited for as long as this says yes.
 
 VERSION = 3
 TABLES = (
@@ -57,7 +58,7 @@ class Database(Protocol):
     name: str  # for people, with no password
     driver: str  # what others know this process by, for as long as it has the database open
 
-    def transact(self, work: Callable[[Transaction], T], *, writes: bool = True) -> T:
+    def transact(self, work: Callable[[Transaction], T], *, writes: bool = True, patient: Patient = None) -> T:
         """Do `work` as one transaction. It is done again if the connection breaks, so it must be safe to repeat."""
 
     def close(self) -> None: ...

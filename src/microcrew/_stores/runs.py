@@ -6,11 +6,12 @@ import json
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from microcrew._messages import Usage
-from microcrew._stores.database import Database, Packer, Transaction, delete_pieces, unpack
+from microcrew._stores.database import Database, Packer, Patient, Transaction, delete_pieces, unpack
 from microcrew._values import adapter, jsonable
 from microcrew.errors import StoreError
 from microcrew.events import Event, ModelFinished, RunFinished, TextDelta, dump_event
@@ -51,10 +52,10 @@ class Claims:
         self._delete_given_up()
         return self.database.transact(lambda sql: _head_of(sql, name))
 
-    def give_up(self, ticket: str) -> None:
+    def give_up(self, ticket: str, patient: Patient = None) -> None:
         self._given_up.add(ticket)
         with suppress(StoreError):
-            self._delete_given_up()
+            self._delete_given_up(patient)
 
     def ask_to_stop(self, run_id: str) -> None:
         """Leave word for the run's driver, which finds it in `asked_to_stop`."""
@@ -68,10 +69,11 @@ class Claims:
         rows = self.database.transact(lambda sql: sql.execute(statement, self.database.driver), writes=False)
         return [name.removeprefix(run_line("")) for (name,) in rows]
 
-    def _delete_given_up(self) -> None:
+    def _delete_given_up(self, patient: Patient = None) -> None:
         if tickets := sorted(self._given_up.copy()):
             rows = [(ticket,) for ticket in tickets]
-            self.database.transact(lambda sql: sql.execute_many("DELETE FROM claims WHERE ticket = ?", rows))
+            statement = "DELETE FROM claims WHERE ticket = ?"
+            self.database.transact(lambda sql: sql.execute_many(statement, rows), patient=patient)
             self._given_up.difference_update(tickets)
 
 
@@ -94,8 +96,8 @@ def _head_of(sql: Transaction, name: str) -> str | None:
 class StoredRun:
     """`crew`, `session`, `opening` and `outcomes` are as the store held them when the run was claimed."""
 
-    def __init__(self, claims: Claims, run_id: str) -> None:
-        self.run_id = run_id
+    def __init__(self, claims: Claims, run_id: str, patient: Callable[[], bool]) -> None:
+        self.run_id, self._patient = run_id, patient
         self.crew: str | None = None
         self.session: str | None = None
         self.opening: Any = None  # how the run was last started
@@ -149,7 +151,7 @@ class StoredRun:
                 "opening": self._packer.pack(json.dumps(opening)),
                 "ending": None,
             }
-            self._database.transact(work)
+            self._database.transact(work, patient=self._patient)
             self._packer.mark_saved()
             self._attempt, self._events = self._attempt + 1, 0
             self.crew, self.session = crew, session
@@ -179,7 +181,7 @@ class StoredRun:
 
     def close(self) -> None:
         """Give up the claim."""
-        self._claims.give_up(self._ticket)
+        self._claims.give_up(self._ticket, None if self._patient() else self._patient)  # A stopped run won't wait.
 
     def _write(self, outcomes: dict[str, str | None], events: list[Event], columns: dict[str, Any]) -> None:
         events = [event for event in events if not isinstance(event, TextDelta)]
@@ -202,7 +204,7 @@ class StoredRun:
             sql.execute_many("DELETE FROM calls WHERE run = ? AND key = ?", erased)
             sql.execute_many("INSERT INTO events VALUES (?, ?, ?) ON CONFLICT DO NOTHING", event_rows)
 
-        self._database.transact(work)
+        self._database.transact(work, patient=self._patient)
         self._packer.mark_saved()
         self._events, self._usage = columns["events"], usage
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from microcrew._files import create_private
 from microcrew._stores import migrations
-from microcrew._stores.database import TABLES, VERSION, T, Transaction, check_version
+from microcrew._stores.database import TABLES, VERSION, Patient, T, Transaction, check_version
 from microcrew.errors import StoreError
 
 APPLICATION_ID = 0x6D637277  # "mcrw", so that another program's database is never written to
@@ -114,7 +114,7 @@ class SQLite:
             with suppress(sqlite3.OperationalError):  # with no room to shrink it, the file is as good, only larger
                 self._db.executescript("PRAGMA auto_vacuum = FULL; VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
 
-    def transact(self, work: Callable[[Transaction], T], *, writes: bool = True) -> T:
+    def transact(self, work: Callable[[Transaction], T], *, writes: bool = True, patient: Patient = None) -> T:
         with self._turn(), self._db:
             if writes and self._damage:
                 raise self._damage

@@ -8,7 +8,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -111,9 +111,9 @@ class Store:
         """Give up its connections. A `with` block does this too."""
         self._close()
 
-    def claim(self, run_id: str) -> StoredRun:
+    def claim(self, run_id: str, is_cancelled: Callable[[], bool] = lambda: False) -> StoredRun:
         """Become the run's one driver, until the claim is closed."""
-        return StoredRun(self.claims, run_id)
+        return StoredRun(self.claims, run_id, patient=lambda: self._close.alive and not is_cancelled())
 
     def runs(self, session: str | None = None, *, run_id: str | None = None) -> list[RunInfo]:
         """The stored runs, newest first: all, or those with this session or id."""

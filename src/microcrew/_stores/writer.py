@@ -54,9 +54,11 @@ class StoreWriter:
         return await _sync.result_of(_sync.start(alone))
 
     async def open(self) -> None:
-        await self.use(self._open)
+        task = asyncio.current_task()
+        cancels = task.cancelling() if task else 0
+        await self.use(lambda: self._open(is_cancelled=lambda: bool(task and task.cancelling() > cancels)))
 
-    def _open(self) -> None:
+    def _open(self, is_cancelled: Callable[[], bool]) -> None:
         if self._to_close is None:  # it was cancelled first
             return
         self.store = self._given if isinstance(self._given, Store) else Store(self._given)
@@ -64,7 +66,7 @@ class StoreWriter:
             self._to_close.append(self.store)
         if earlier := _lingering.get((self.store.name, self._run_id)):
             self.unfinished = earlier._release()
-        self.run = self.store.claim(self._run_id)
+        self.run = self.store.claim(self._run_id, is_cancelled)
         self._to_close.append(self.run)
         self.outcomes = self.run.outcomes
 

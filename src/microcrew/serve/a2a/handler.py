@@ -165,7 +165,7 @@ class Handler(RequestHandler):
 def _inputs(message: types.Message) -> dict[str, Any]:
     """Text and files are the input `message`, and the fields of a JSON object are inputs of their own."""
     try:
-        values = values_of(message.parts, "\n")
+        values = values_of(message.parts, "\n", strict=True)
     except GraphError as error:
         raise errors.ContentTypeNotSupportedError(str(error)) from None
     objects = [decode_attachments(value) for value in values if isinstance(value, dict)]
