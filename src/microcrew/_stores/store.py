@@ -8,7 +8,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -112,9 +112,9 @@ class Store:
         """Give up its connections. A `with` block does this too."""
         self._close()
 
-    def claim(self, run_id: str) -> StoredRun:
+    def claim(self, run_id: str, is_cancelled: Callable[[], bool] = lambda: False) -> StoredRun:
         """Become the run's one driver, until the claim is closed."""
-        return StoredRun(self.claims, run_id)
+        return StoredRun(self.claims, run_id, patient=lambda: self._close.alive and not is_cancelled())
 
     def runs(self, session: str | None = None, *, run_id: str | None = None) -> list[RunInfo]:
         """The stored runs, newest first: all, or those with this session or id."""
@@ -156,7 +156,9 @@ class Store:
             rows = sql.execute(statement, run_id, start + len(found), _EVENTS_AT_ONCE)
             if not rows and not sql.execute("SELECT 1 FROM runs WHERE id = ?", run_id):
                 raise self._no_such_run(run_id)
-            return [load_event(json.loads(text)) for text in unpack(sql, [text for (text,) in rows])]
+            # A few are unpacked at a time, since each may hold the same large attachment.
+            batches = ([text for (text,) in rows[first : first + 20]] for first in range(0, len(rows), 20))
+            return [load_event(json.loads(text)) for batch in batches for text in unpack(sql, batch)]
 
         while True:
             page = self._database.transact(next_page, writes=False)
