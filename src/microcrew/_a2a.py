@@ -111,6 +111,8 @@ def _state(outcome: Task | Message) -> dict[str, Any]:
         is_approval = MessageToDict(message.metadata).get(APPROVAL) is True
         text = get_message_text(message) or "The agent needs more to go on with."
         question = {"id": "", "text": text.removesuffix(YES_OR_NO) if is_approval else text, "approval": is_approval}
+        own = _with_integers(MessageToDict(message.metadata)).get("question")  # A served crew says more.
+        question |= own if isinstance(own, dict) and own.keys() >= {"id", "text", "in_doubt"} else {}
         return {
             "status": "paused",
             "run_id": {"id": outcome.id, "context": outcome.context_id},

@@ -261,7 +261,7 @@ class Run(RunOptions):
             with suppress(GraphError, KeyError):  # It is a map's item, or an input that this run lacks.
                 mentioned[name] = prompts.value_at(name, inputs)
         said = inputs.get("message", mentioned or self.plan.node.tool_description())
-        return turn_of(run_id, said, past, dict(_conversing(self.plan)))
+        return turn_of(run_id, said, past, dict(conversing(self.plan)))
 
     async def _with_session(self, start: RunStart, session: str, writer: StoreWriter | None) -> RunStart:
         from microcrew._core.history import histories
@@ -276,7 +276,7 @@ class Run(RunOptions):
             newest_first = store.latest_turns(self.crew_name, session)
             if (last := next(newest_first, None)) is None:
                 return replace(start, session=session, turns=(), histories={}, last_turn="")
-            turns, own = histories(itertools.chain([last], newest_first), dict(_conversing(self.plan)))
+            turns, own = histories(itertools.chain([last], newest_first), dict(conversing(self.plan)))
             return replace(start, session=session, turns=turns, histories=own, last_turn=last.run_id)
 
         return await writer.use(lambda: read(writer.store)) if writer else read(self.sessions.store)
@@ -468,13 +468,13 @@ class Run(RunOptions):
             raise
 
 
-def _conversing(plan: Plan, within: NodePath = (), is_mapped: bool = False) -> Iterator[tuple[str, bool]]:
+def conversing(plan: Plan, within: NodePath = (), is_mapped: bool = False) -> Iterator[tuple[str, bool]]:
     """The nodes that are shown a session, and whether each keeps its tool calls. A map's items would mix theirs."""
     for member in plan.members.values():
         path = (*within, member.name)
         if member.node.kind in ("agent", "remote"):
             yield name_in_session(path), not is_mapped
-        yield from _conversing(member, path, is_mapped or member.node.kind == "map")
+        yield from conversing(member, path, is_mapped or member.node.kind == "map")
 
 
 def _to_all(given: list[Listener | None]) -> Listener:

@@ -7,6 +7,7 @@ import inspect
 import json
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, TypeVar
 
@@ -56,7 +57,7 @@ class Resources:
     """What the machine that makes a call has for it."""
 
     client: ModelClient
-    tool_slots: asyncio.Semaphore
+    tool_slots: AbstractAsyncContextManager[Any]
     emit: Emit
     overdue: dict[str, Attempt]  # The tool calls that outlasted their time-out, by their `call_id`.
     copy: Callable[[Any], Any] = lambda value: value  # Gives the user's code an argument that it may change.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import functools
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -393,6 +393,15 @@ class RunContext:
             self.halted = self.halted or error  # going on would do work that a crash could not recover
             raise Stopped([((), self.halted)]) from error
 
+    @asynccontextmanager
+    async def _tool_slot(self) -> AsyncIterator[None]:
+        """A call that had to wait starts only once the one before it is stored, and so never during an outage."""
+        has_to_wait = self._tool_slots.locked()
+        async with self._tool_slots:
+            if has_to_wait:
+                await self._flush()
+            yield
+
     # What is done in another way on Temporal.
 
     def now(self) -> float:
@@ -407,7 +416,7 @@ class RunContext:
         overdue = self._overdue.setdefault(call.path, {})
         copy = functools.partial(self.journal.copy_for, call.path)
         return call.execute(
-            Resources(self.client, self._tool_slots, self.emitter(call.path), overdue, copy, left_running)
+            Resources(self.client, self._tool_slot(), self.emitter(call.path), overdue, copy, left_running)
         )
 
     async def recall(self, call: Call[Any], key: Key) -> Any:

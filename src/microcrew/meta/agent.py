@@ -154,7 +154,7 @@ def _toolkit_entry(kit: object, one: Tool, folder: Path) -> dict[str, Any] | Non
     settings: dict[str, Any]
     if type(kit) is Files:
         settings = {"root": _relative(kit.root, folder), "approve": one.approve}
-        settings |= {"hidden": kit.hidden, "encoding": kit.encoding}
+        settings |= {"hidden": kit.hidden, "encoding": kit.encoding, "shared": kit.shared}
     elif type(kit) is Web and not one.approve:
         settings = {"max_results": kit.max_results, "timeout": kit.timeout, "max_bytes": kit.max_bytes}
         private = kit.allow_private if isinstance(kit.allow_private, bool | str) else [*map(str, kit.allow_private)]
