@@ -260,8 +260,8 @@ def test_a_long_replay_waits_for_a_slow_store_and_piles_up_no_events(tmp_path):
     written = []
 
     class SlowStore(Store):
-        def claim(self, run_id):
-            run = super().claim(run_id)
+        def claim(self, *arguments):
+            run = super().claim(*arguments)
             write = run.write
 
             def slowly(outcomes, events):

@@ -157,6 +157,6 @@ def _scaled(usage: Usage, factor: float) -> Usage:
     def scaled(figures: Iterable[Any]) -> list[Any]:
         return [figure and round(figure * factor) for figure in figures]
 
-    charges = [Charge._make([*one[:3], *scaled(one[3:-1]), one.dollars * factor]) for one in usage.charges]
+    charges = [Charge._make([*one[:3], *scaled(one[3:-2]), one.dollars * factor, one.time]) for one in usage.charges]
     *figures, _ = vars(usage).values()
     return Usage(*scaled(figures), charges=tuple(charge for charge in charges if charge.requests))  # type: ignore[misc]
