@@ -158,6 +158,8 @@ def test_a_steps_value_that_is_changed_later_is_replayed_as_it_was():
         lambda row: row | {"note": math.nan},
         lambda row: row | {"note": pd.NaT},
         lambda row: dict(reversed(row.items())),
+        lambda row: {"name": row["name"], "note": None},
+        lambda row: {"name": row["name"], "places": row["seats"]},
     ],
 )
 def test_a_harmless_change_to_a_table_leaves_its_rows_the_same(change, stored, tmp_path):
@@ -167,6 +169,16 @@ def test_a_harmless_change_to_a_table_leaves_its_rows_the_same(change, stored, t
     changed = [change(row) for row in [{"name": "Cy", "seats": 2, "note": None}, *rows]]
     crew.run({"rows": changed}, **{"run_id": first.run_id} if stored else {"resume": first})
     assert sorted(sent) == ["Ada", "Bob", "Cy", "step Ada", "step Bob", "step Cy"]
+
+
+def test_rows_stay_the_same_while_a_column_goes_and_comes_back(tmp_path):
+    sent = []
+    rows = [{"name": name, "seats": seats} for name, seats in [("Ada", 1), ("Ada", 1), ("Ada", 2), ("Bob", 1)]]
+    crew = mailing(sent, lambda row: row["name"], store=tmp_path / "r.db")
+    without = [{"name": row["name"]} for row in rows]
+    for table in (rows, without[3:], [*without, {"name": "Cy"}], [*rows, {"name": "Cy", "seats": 5}]):
+        crew.run({"rows": table}, run_id="one")
+    assert sorted(sent) == ["Ada", "Ada", "Ada", "Bob", "Cy"]
 
 
 def test_a_step_that_may_read_a_new_column_runs_again():

@@ -35,7 +35,7 @@ from microcrew._messages import (
     unusable_edit,
 )
 from microcrew._models.client import ModelClient
-from microcrew._values import Codec, NotAValue, as_text, canonical, digest, is_secret, jsonable
+from microcrew._values import Codec, NotAValue, as_text, canonical, content_of, digest, hasher, is_secret, jsonable
 from microcrew.errors import BudgetError, ConfigError, GraphError, MicrocrewError, StoreError, ToolError
 from microcrew.events import Emit, Event, RunFinished, Status
 from microcrew.tools import Attempt
@@ -181,28 +181,31 @@ class RunContext:
         self.journal.record(Key(name), Note(()), note)
 
     async def rows(self, scope: Scope, items: Sequence[Any], over: object, key: list[str]) -> list[str]:
-        """The rows of a table are known by the columns that it had when it was first run."""
+        """What each item of a map is known by: its content or, in a table, its cells in the first columns."""
+        from microcrew._core.rows import KnownRows
+
+        older, name_object = self.journal.older, self.journal.objects.name
         if not (items and all(isinstance(item, Mapping) for item in items)):
-            return self.journal.rows(items, None)
-        name = f"columns {digest(scope.key_path)}"
-        present = {str(column) for item in items for column in item}
+            if older:
+                return [older.row(item, None) for item in items]
+            return [hasher(content_of(item, name_object)).hexdigest() for item in items]
+
+        name, in_any_round = f"columns {digest(scope.key_path)}", address(scope.key_path)
         noted = await self.read_note(name)
-        columns, first_key = noted or (None, key)
+        columns = self._columns.get(in_any_round) or (older and older.columns(over)) or []
+        first_key, *known = noted or (key, columns, [], [])
         if first_key != key:
             raise ConfigError(
                 f"This table was first run with key={first_key or None!r}. With another key its rows would be taken "
                 "for new ones, and their tools would run again. Give that key, or start a new run."
             )
-        in_any_round = address(scope.key_path)
-        columns = columns or self._columns.get(in_any_round)
-        if columns is None and self.journal.older:
-            columns = self.journal.older.columns(over)
-        if not columns or not present.issuperset(columns):
-            columns = sorted(present)
-        if [columns, key] != noted:
-            self.write_note(name, [columns, key])
-        self._columns[in_any_round] = columns
-        return self.journal.rows(items, columns)
+        table = KnownRows(*known).updated(items, name_object)
+        if [key, *table] != noted:
+            self.write_note(name, [key, *table])
+        self._columns[in_any_round] = table.columns
+        if older:
+            return [older.row(item, table.columns) for item in items]
+        return [hasher(row).hexdigest() for row in table.rows[: len(items)]]
 
     async def wait_for_end(self, work: Awaitable[T]) -> tuple[Status, T | None, str]:
         """How some work ended, its value, and its error."""

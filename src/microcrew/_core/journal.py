@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
@@ -304,13 +304,6 @@ class Journal:
         if self._copies[place] is None:
             self._copies[place] = copy_of(value)
         return self._copies[place]
-
-    def rows(self, items: Sequence[Any], columns: list[str] | None) -> list[str]:
-        """What each item of a map is known by: its content or, in a table, its cells in these columns."""
-        if self.older:
-            return [self.older.row(item, columns) for item in items]
-        contents = items if columns is None else (filled_cells(item, columns) for item in items)
-        return [hasher(content_of(one, self.objects.name)).hexdigest() for one in contents]
 
 
 class NodeKeys:
