@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import asyncio
 import threading
+from collections import Counter
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -44,7 +46,8 @@ class Spending:
         self.counts_dollars: bool = budget.dollars is not None or bool(outer and outer.counts_dollars)
         self.reserves: bool = self.counts_dollars or budget.tokens is not None or bool(outer and outer.reserves)
         self.refusal: BudgetError | None = None  # Set once a request has been turned away.
-        self._in_flight: list[Cost] = []
+        self.waiting = 0  # How many requests wait for room.
+        self._in_flight: Counter[Cost] = Counter()  # A batch has thousands of requests, but few different costs.
         self._dearest: Cost | None = None  # Of the replies so far.
         self._unpriced = 0
         self._waiting: list[asyncio.Future[None]] = []
@@ -53,13 +56,31 @@ class Spending:
     async def admit(self, most: Cost) -> None:
         """Return when a request that costs at `most` so much may be sent, or raise a `BudgetError`."""
         while room := self._try_to_reserve(most):
-            await room
+            await self._counted(room)
         try:
             if self.outer:
-                await self.outer.admit(most)
+                await self._counted(self.outer.admit(most))
         except BaseException:
             self._release(most)
             raise
+
+    async def wait_for_room(self) -> None:
+        """Return when `admit` would not wait for this budget, so that a request can be estimated only then."""
+        while True:
+            with self._lock:
+                room = self._room()
+            if not room:
+                return
+            await self._counted(room)
+
+    async def _counted(self, wait: Awaitable[None]) -> None:
+        with self._lock:
+            self.waiting += 1
+        try:
+            await wait
+        finally:
+            with self._lock:
+                self.waiting -= 1
 
     def settle(self, most: Cost, request: ModelRequest, reply: Reply | None) -> None:
         """Count what an admitted request has cost. It has no `reply` if it failed."""
@@ -91,19 +112,25 @@ class Spending:
             self.refusal = self.refusal or self._exhausted()
             if self.refusal:
                 raise self.refusal
-            if self._in_flight and self._is_all_set_aside():
-                self._waiting.append(asyncio.get_running_loop().create_future())
-                return self._waiting[-1]
+            if room := self._room():
+                return room
             self.spent.requests += 1
             if most != Cost():
-                self._in_flight.append(most)
+                self._in_flight[most] += 1
             return None
+
+    def _room(self) -> asyncio.Future[None] | None:
+        if not (self._in_flight and self._is_all_set_aside()):
+            return None
+        self._waiting.append(asyncio.get_running_loop().create_future())
+        return self._waiting[-1]
 
     def _is_all_set_aside(self) -> bool:
         dearest = self._dearest or Cost()
         for unit in Cost._fields:
             limit = getattr(self.budget, unit)
-            set_aside = sum(max(getattr(most, unit), getattr(dearest, unit)) for most in self._in_flight)
+            least = getattr(dearest, unit)
+            set_aside = sum(max(getattr(most, unit), least) * count for most, count in self._in_flight.items())
             if limit is not None and getattr(self.spent, unit) + set_aside >= limit:
                 return True
         return False
@@ -112,7 +139,7 @@ class Spending:
         if most == Cost():
             return
         with self._lock:
-            self._in_flight.remove(most)
+            self._in_flight -= Counter([most])
             waiting, self._waiting = self._waiting, []
         for room in waiting:
             _sync.wake(room)

@@ -102,7 +102,7 @@ class Scope:
 
     def perform(self, call: Call[T]) -> Awaitable[T]:
         """The outcome of a call: from the journal, or else by making the call and recording it."""
-        return self.context.perform(call, self.key_path)
+        return self.context.perform(call, self)
 
     def emit(self, kind: type[Event], *fields: Any) -> None:
         self.context.emit(kind, self.path, *fields)
@@ -274,6 +274,7 @@ class Slots:
     arrivals: int = 0
     burst: int = 0  # slots taken since one was last given back, or since the queue was last served
     serving: bool = False
+    has_room: asyncio.Event | None = None  # A run with batches clears it while too many requests wait for those.
 
     def serve_soon(self) -> None:
         """Not at once: the nodes that have just become ready get to join the queue first."""
@@ -334,16 +335,19 @@ class Slot:
     @asynccontextmanager
     async def lent(self) -> AsyncIterator[None]:
         """Let others work while this node only waits: for a person, or for another node."""
-        self.borrowers += 1
-        self._give_back()
+        self.lend()
         try:
             yield
         except Exception:
-            await self._take_back()
+            await self.take_back()
             raise
-        await self._take_back()
+        await self.take_back()
 
-    async def _take_back(self) -> None:
+    def lend(self) -> None:
+        self.borrowers += 1
+        self._give_back()
+
+    async def take_back(self) -> None:
         self.borrowers -= 1
         if not self.borrowers:
             await self.__aenter__()
@@ -410,6 +414,8 @@ async def run_items(scope: Scope, part: MapItems) -> list[Any]:
     room = Slot(scope.slot.slots, scope.slot.priority - scope.plan.length)
     async with asyncio.TaskGroup() as running:
         for index in range(len(ends)):
+            if room.slots.has_room:
+                await room.slots.has_room.wait()
             async with room:
                 if hopeless or scope.context.halted:
                     break

@@ -9,10 +9,10 @@ import math
 import time
 from collections.abc import Awaitable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from microcrew import _sync
-from microcrew._messages import Message, ModelRequest, NodePath, Reply, Usage, pictures_in, size
+from microcrew._messages import Charge, Message, ModelRequest, NodePath, Reply, Usage, pictures_in, size
 from microcrew._models import transport
 from microcrew._models.conversation import attached, by_text_protocol
 from microcrew._models.failures import Failure, classify
@@ -24,12 +24,25 @@ from microcrew._models.retry import CUT_OFF, LARGE_MAX_TOKENS, GaveUp, Retry, to
 from microcrew.errors import ConfigError, ModelError, ModelTimeout, ModelUnavailable, describe
 from microcrew.events import Emit, FellBack, Notice, TextDelta, Waiting
 
+if TYPE_CHECKING:
+    from microcrew._core.waves import BatchedCall
+
+BATCH_PRICE = 0.5  # Of the live one.
 # The services' words for why a reply is not whole, in OpenTelemetry's terms.
 _ENDINGS = {
     **dict.fromkeys(("length", "max_tokens", "max_output_tokens", "model_context_window_exceeded"), "length"),
     **dict.fromkeys(("content_filter", "refusal"), "content_filter"),
     **dict.fromkeys(("schema_enforcement_failed", "error", "incomplete", "abort"), "error"),
 }
+
+
+def uses_batches(llms: Iterable[LLMLike]) -> bool:
+    return any(isinstance(one, LLM) and one.batch for llm in llms if llm is not None for one in listed(llm))
+
+
+def refuse_batches(llms: Iterable[LLMLike], where: str) -> None:
+    if uses_batches(llms):
+        raise ConfigError(f"A batch can take a day, so batch=True can't be used {where}. Leave it out there.")
 
 
 class ModelClient:
@@ -58,16 +71,19 @@ class ModelClient:
             for endpoint in usable if priced else ():
                 endpoint.prices.check()
 
-    def max_cost(self, llm: LLMLike, request: ModelRequest, priced: bool) -> tuple[int, float]:
-        """The most tokens and dollars that a request is likely to cost, on any model in the list."""
+    def max_cost(self, llm: LLMLike, request: ModelRequest, priced: bool, cap: float = math.inf) -> tuple[int, float]:
+        """The most tokens and dollars that a request is likely to cost, if its reply has no more tokens than `cap`."""
         read = math.ceil(size(request.messages, request.tools) / 2000) * 1000  # A token is rarely under two bytes.
         endpoints = [endpoint for endpoint in self.endpoints(llm) if not endpoint.problem]
-        written = max(endpoint.llm.max_tokens or LARGE_MAX_TOKENS for endpoint in endpoints)
+        written = int(min(cap, max(endpoint.llm.max_tokens or LARGE_MAX_TOKENS for endpoint in endpoints)))
         usages = [Usage(read, written, 1), Usage(read + written, 0, 1)] if priced else []
-        costs = [endpoint.prices.charged(usage).cost or 0.0 for endpoint in endpoints for usage in usages]
+        shares = {endpoint: BATCH_PRICE if endpoint.llm.batch else 1 for endpoint in endpoints}
+        costs = [(one.prices.charged(usage).cost or 0.0) * shares[one] for one in endpoints for usage in usages]
         return read + written, max(costs, default=0.0)
 
-    async def request(self, llm: LLMLike, request: ModelRequest, emit: Emit) -> Reply:
+    async def request(
+        self, llm: LLMLike, request: ModelRequest, emit: Emit, batched: BatchedCall | None = None
+    ) -> Reply:
         """The reply of the first model in the list that gives one."""
         endpoints = self.endpoints(llm)
         if llm is None and endpoints[0].provider.embedded and not (self._announced or named_model()):
@@ -77,7 +93,7 @@ class ModelClient:
         for place, endpoint in enumerate(endpoints, 1):
             fallback = next((later for later in endpoints[place:] if not later.problem), None)
             try:
-                return await self._request_from(endpoint, request, emit, fallback is not None)
+                return await self._request_from(endpoint, request, emit, fallback is not None, batched)
             except (ModelError, ConfigError) as error:
                 errors.append(error)
             switch = (request.path, endpoint, str(errors[-1]))
@@ -86,7 +102,9 @@ class ModelClient:
                 emit(FellBack, endpoint.name, fallback.name, str(errors[-1]))
         raise _as_one(errors)
 
-    async def _request_from(self, endpoint: Endpoint, request: ModelRequest, emit: Emit, has_fallback: bool) -> Reply:
+    async def _request_from(
+        self, endpoint: Endpoint, request: ModelRequest, emit: Emit, has_fallback: bool, batched: BatchedCall | None
+    ) -> Reply:
         """One model's reply. This is the only loop that sends a request again, and `Retry` says when and how."""
         if endpoint.problem:
             raise ConfigError(endpoint.problem)
@@ -100,7 +118,7 @@ class ModelClient:
             readable = request
             if request.has_attachments and not isinstance(endpoint.llm, InProcessLLM):
                 readable = await endpoint.documents.readable(request)
-            sending = _Request(endpoint, readable, retry, emit, self.deltas)
+            sending = _Request(endpoint, readable, retry, emit, self.deltas, batched)
             outcome: Reply | Failure
             try:
                 refused_size, refusal = endpoint.too_large.pop(request.path, (0, None))
@@ -131,9 +149,17 @@ def _as_one(errors: list[ModelError | ConfigError]) -> Exception:
 class _Request:
     """One try at a reply. What the service does wrong is raised as a `Failure`."""
 
-    def __init__(self, endpoint: Endpoint, request: ModelRequest, retry: Retry, emit: Emit, streamed: bool) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        request: ModelRequest,
+        retry: Retry,
+        emit: Emit,
+        streamed: bool,
+        batched: BatchedCall | None,
+    ) -> None:
         self.endpoint, self.request, self.retry, self.emit, self.streamed = endpoint, request, retry, emit, streamed
-        self.by_text = endpoint.by_text
+        self.by_text, self.batched = endpoint.by_text, batched
         self.deltas: Deltas | None = None
 
     def reply(self) -> Awaitable[Reply]:
@@ -166,6 +192,10 @@ class _Request:
         if self.streamed:
             show = functools.partial(self.emit, TextDelta)
             self.deltas = Deltas(show, bool(self.request.tools), after, endpoint.provider.think_tag)
+        if self.batched and self.batched.goes_by_batch(endpoint):
+            return await self._by_batch(self.batched.send(endpoint, self.retry.body_for(request, extra, False)))
+        if endpoint.llm.batch:
+            refuse_batches([endpoint.llm], "for this request")
         if isinstance(endpoint.llm, InProcessLLM):
             return self._from_this_process(await endpoint.llm.reply(request))
         if endpoint.provider.embedded and not endpoint.address.url:
@@ -198,6 +228,14 @@ class _Request:
         if failure.kind == "limited":
             failure.delay = limiter.refuse(ticket, failure.delay)
         raise failure
+
+    async def _by_batch(self, result: Awaitable[tuple[int, Any]]) -> Reply:
+        self.endpoint.encoded.pop(self.request.path, None)  # With thousands waiting, memory counts more than time.
+        status, body = await result
+        reply = self._as_reply(await self._receive(transport.Response.of(status, to_json(body))))
+        cost = reply.usage.cost
+        charges = () if cost is None else (Charge(dollars=cost * BATCH_PRICE),)
+        return replace(reply, usage=replace(reply.usage, charges=charges))
 
     def _from_this_process(self, reply: Reply) -> Reply:
         if self.deltas:

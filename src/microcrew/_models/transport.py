@@ -14,7 +14,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from microcrew._models.failures import Failure
 from microcrew._models.providers import Provider
@@ -38,6 +38,13 @@ class Response:
     status: int
     headers: Mapping[str, str]
     chunks: AsyncIterator[bytes]
+
+    @classmethod
+    def of(cls, status: int, body: bytes) -> Response:
+        async def chunks() -> AsyncIterator[bytes]:
+            yield body
+
+        return cls(status, {}, chunks())
 
     @property
     def is_stream(self) -> bool:
@@ -143,8 +150,7 @@ class SdkClient:
             follow_redirects=False,
             event_hooks={"response": [_pass_as_success]},
         )
-        # Given no key, an SDK would take the one in the environment. The real one is in each request's headers.
-        self._no_key = dict.fromkeys(filter(None, ("Authorization", provider.key_header)), sdk.Omit())
+        self._no_key = no_key(sdk, provider)
         self._client = getattr(sdk, client_class)(
             base_url=url,
             api_key="none",
@@ -169,6 +175,24 @@ class SdkClient:
                 await response.aclose()
         except self._errors as error:
             raise Unreachable from error
+
+
+def no_key(sdk: Any, provider: Provider) -> dict[str, Any]:
+    """Given no key, an SDK would take the one in the environment. So it gets a false one, which these headers drop."""
+    return dict.fromkeys(filter(None, ("Authorization", provider.key_header)), sdk.Omit())
+
+
+def sdk_client(sdk: Any, client_class: str, address: Address) -> Any:
+    """A client for an SDK's own methods. It never tries again, since that could make a second batch."""
+    settings = {"verify": trusted(), "proxy": proxy_for(address.url), "trust_env": False, "follow_redirects": False}
+    return getattr(sdk, client_class)(
+        base_url=address.url,
+        api_key="none",
+        default_query=dict(parse_qsl(urlsplit(address.full_url).query)),
+        http_client=sdk.DefaultAsyncHttpxClient(**settings),
+        timeout=sdk.Timeout(600, connect=CONNECT),
+        max_retries=0,
+    )
 
 
 async def _pass_as_success(response: Any) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import asyncio
+import copy
 import json
 import os
 import shlex
@@ -13,11 +15,14 @@ from pathlib import Path
 from typing import Any
 
 from microcrew import Budget, Crew
-from microcrew._core.graph import Node
+from microcrew._core.graph import Node, make_plan
 from microcrew._core.trace import Trace
+from microcrew._models.client import refuse_batches
+from microcrew._models.llm import LLM, Endpoint, LLMLike, choose
 from microcrew._stores import Store, is_address
 from microcrew.cli.output import give, tell
 from microcrew.errors import ConfigError
+from microcrew.events import Event, Notice
 from microcrew.views.words import columns, spent
 
 
@@ -40,7 +45,22 @@ def load_target(args: argparse.Namespace) -> Crew:
         crew.add_agent(node)
     crew.llm, crew.store = getattr(args, "llm", None) or crew.llm, getattr(args, "store", None) or crew.store
     crew.budget, crew.verbose = budget_of(args, crew.budget), False
+    plans = make_plan(crew).with_tools() if getattr(args, "batch", False) else []
+    for node in {plan.node for plan in plans if plan.node.llm is not None}:
+        node.llm = _batched(node.llm)
+    if any(plan.node.uses_model and plan.llm is None for plan in plans):
+        crew.llm = _batched(None)
+    if getattr(args, "chat", False):
+        refuse_batches((plan.llm for plan in make_plan(crew).with_tools()), "in a chat")
     return crew
+
+
+def _batched(llm: LLMLike) -> list[LLM]:
+    """Fallbacks stay as they are."""
+    first, *fallbacks = choose(llm)
+    first = copy.copy(first)
+    first.batch = True
+    return [first, *fallbacks]
 
 
 def budget_of(args: argparse.Namespace, own: Budget | None) -> Budget | None:
@@ -86,15 +106,53 @@ def runs(args: argparse.Namespace) -> None:
             tell(f"Deleted {run_id}.")
         if args.delete_older_than is not None:
             tell(f"Runs deleted: {len(store.delete_older_than(args.delete_older_than, paused=args.paused))}.")
-        stored = store.runs(args.session)
+        stored, waiting = store.runs(args.session), store.runs_with_batches()
     if args.json:
-        give(args, json.dumps([vars(run) | {"usage": run.usage.as_dict()} for run in stored]))
+        give(
+            args,
+            json.dumps([vars(run) | {"usage": run.usage.as_dict(), "batch": run.run_id in waiting} for run in stored]),
+        )
     elif not args.delete and args.delete_older_than is None:
         rows = [("RUN", "STATUS", "UPDATED", "CREW", "SESSION", "SPENT")]
         for run in stored:
             updated = time.strftime("%Y-%m-%d %H:%M", time.localtime(run.updated))
-            rows.append((run.run_id, run.status, updated, run.crew, run.session or "", spent(run.usage)))
+            status = run.status + ", waits for a batch" * (run.run_id in waiting)
+            rows.append((run.run_id, status, updated, run.crew, run.session or "", spent(run.usage)))
         give(args, "\n".join(columns(rows)))
+
+
+def cancel(args: argparse.Namespace) -> None:
+    plans = make_plan(load_target(args)).with_tools() if args.target else []
+    llms = [llm for plan in plans if plan.node.uses_model for llm in choose(plan.llm)]
+    with _existing_store(args) as store:
+        if args.run_id not in store.runs_with_batches():
+            raise ConfigError(f"No run {args.run_id!r} waits for a batch. `microcrew runs` shows those that do.")
+        asyncio.run(_cancel_batches(store, args.run_id, llms))
+
+
+async def _cancel_batches(store: Store, run_id: str, llms: list[LLM]) -> None:
+    from microcrew._models.batch import Batches, service_for
+    from microcrew._stores.writer import StoreWriter
+
+    def show(kind: type[Event], *fields: Any) -> None:
+        if kind is Notice:
+            tell(fields[0])
+
+    writer = StoreWriter(store, run_id)
+    try:
+        await writer.open()
+        batches = Batches(writer, show)
+        for batch in list(batches.open):
+            endpoints = map(Endpoint, llms or [LLM(batch.model)])
+            own = next((one for one in endpoints if (one.name, one.address.url) == (batch.model, batch.url)), None)
+            if own is None or own.problem:
+                cause = own.problem if own else f"The batch went to {batch.model} at {batch.url}."
+                raise ConfigError(f"{cause} If the crew has its own key or address, name it with --crew.")
+            tell(f"Cancelling {len(batch.lines):,} requests to {batch.model}. That can take some minutes.")
+            await batches.cancel(batch, service_for(own))
+            tell(f"Results kept: {sum(line in writer.outcomes for line in batch.lines):,}.")
+    finally:
+        await writer.close()
 
 
 def report(args: argparse.Namespace) -> None:
