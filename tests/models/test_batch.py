@@ -222,6 +222,27 @@ def test_a_live_run_waits_for_the_batch_that_is_paid_for(server):
     assert any("microcrew cancel each-crew" in getattr(event, "text", "") for event in events)
 
 
+def test_a_batch_that_an_edit_has_made_useless_is_pointed_out(server):
+    events = []
+    interrupt(server, one_agent(server.llm()), 3, "after", "get_batches")
+    one_agent(server.llm(temperature=1), on_event=events.append).each(rows(3))
+    assert any("3 requests of an earlier batch" in getattr(event, "text", "") for event in events)
+
+
+def test_an_agent_that_times_out_in_a_batch_holds_up_no_later_wave(server):
+    def release(event):
+        server.held = server.held and not (event.kind == "node_finished" and event.node == "Hasty")
+
+    server.held = True
+    with Crew(llm=server.llm(), store="runs.db", verbose=False, on_event=release) as crew:
+        Agent("Hasty", "", "Answer lead 1.", timeout=0.2)
+        Agent("First", "", "Answer lead 2.") >> Agent("Second", "", "Answer lead 3.")
+    with pytest.raises(RunError, match="Hasty") as failure:
+        crew.run(run_id="one")
+    assert (failure.value.result["Second"].status, server.sizes) == ("done", [2, 1])
+    assert (crew.run(run_id="one").status, server.sizes) == ("done", [2, 1])
+
+
 @both_kinds
 def test_the_command_cancels_a_batch_and_the_stragglers_are_finished_live(server, monkeypatch, capfd):
     monkeypatch.setenv(f"{server.provider.upper()}_API_KEY", server.key)

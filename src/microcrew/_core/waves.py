@@ -50,8 +50,8 @@ class BatchContext(RunContext):
         super().__init__(options, journal, client, outer)
         assert journal.store
         self.store, self.batches = journal.store, Batches(journal.store, self.emitter(()))
-        earlier = [Pending(batch) for batch in self.batches.open]
-        self.pending = {line: one for one in earlier for line in one.batch.lines}
+        self._earlier = [Pending(batch) for batch in self.batches.open]
+        self.pending = {line: one for one in self._earlier for line in one.batch.lines}
         for batch in self.batches.open:
             for line in () if batch.is_stored else batch.lines:
                 self.store.outcomes.pop(line, None)  # It is the result of an earlier try.
@@ -81,9 +81,9 @@ class BatchContext(RunContext):
             return await super().perform(call, scope)
         batched = self._calls[id(call)] = BatchedCall(self, scope.slot)
         try:
-            reply: Reply = await super().perform(call, scope)
-        except Exception:
-            await batched.end()
+            reply = await super().perform(call, scope)
+        except BaseException as error:
+            await batched.end(is_cancelled=not isinstance(error, Exception))
             raise
         finally:
             del self._calls[id(call)]
@@ -136,7 +136,9 @@ class BatchContext(RunContext):
             at_work = self.options.max_concurrency - slots.free - self.spending.waiting
             is_idle = at_work <= 0 and self.lending == self.waiting
             quiet = quiet + 1 if is_idle and before == (self._performed, self.waiting) else 0
-        self._wave += 1
+        if unwanted := sum(len(one.batch.lines) for one in self._earlier if not one.service):
+            self.tell_of_earlier(f"{unwanted:,} requests of an earlier batch are not asked for now.")
+        self._wave, self._earlier = self._wave + 1, []
         drafts, self._drafts = self._drafts, []
         for pending in drafts:
             pending.batch.wave = self._wave
@@ -157,6 +159,9 @@ class BatchContext(RunContext):
             pending.ended.set()
 
         self._spawn(until_ended())
+
+    def tell_of_earlier(self, text: str) -> None:
+        self.emit(Notice, (), f"{text} To end it, stop this run and use: microcrew cancel {self.options.run_id}")
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks = [*(task for task in self._tasks if not task.done()), asyncio.create_task(work)]
@@ -211,8 +216,7 @@ class BatchedCall:
             pending.service = service_for(endpoint)
             context.follow(pending)
             if not endpoint.llm.batch:
-                command = f"microcrew cancel {context.options.run_id}"
-                context.emit(Notice, (), f"An earlier batch is paid for, so it is waited for. To end it: {command}")
+                context.tell_of_earlier("An earlier batch is paid for, so it is waited for.")
         return self._result(line, pending)
 
     async def _result(self, line: str, pending: Pending | None) -> Result:
@@ -246,9 +250,9 @@ class BatchedCall:
             self.has_spare_slot = False
             self.context.spare_slots.release()
 
-    async def end(self) -> None:
-        """The call is recorded, or has failed for good, so its results are needed no more."""
-        for line in self.lines:
+    async def end(self, is_cancelled: bool = False) -> None:
+        """Once the call is recorded, or has failed for good, its results are needed no more."""
+        for line in () if is_cancelled else self.lines:
             if line not in self.context.pending:
                 self.context.store.record(line, None)
         self._leave_spare_slot()
@@ -256,4 +260,5 @@ class BatchedCall:
             self.context.lending -= 1
             if self.context.lending < MAX_WAITING:
                 self.context.has_room.set()
-            await self.slot.take_back()
+            if not is_cancelled:
+                await self.slot.take_back()

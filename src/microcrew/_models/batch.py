@@ -209,11 +209,8 @@ class Service:
         return self.client.batches
 
     def line(self, line_id: str, body: bytes) -> bytes:
-        return b'{"custom_id":"%s","method":"POST","url":"%s","body":%s}\n' % (
-            line_id.encode(),
-            self.path.encode(),
-            body,
-        )
+        form = b'{"custom_id":"%s","method":"POST","url":"%s","body":%s}\n'
+        return form % (line_id.encode(), self.path.encode(), body)
 
     async def upload(self, batch: Batch, draft: IO[bytes]) -> Any:
         """Returns what `create` takes. Nothing is paid for yet."""
