@@ -331,7 +331,8 @@ def test_an_evaluation_is_one_batch(server):
 def test_yaml_and_the_flag(server, setting, flags, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("GROQ_API_KEY", server.key)
     monkeypatch.setenv("GROQ_BASE_URL", server.root)
-    agent = f"  - name: Clerk\n    backstory: You help.\n    task_description: Answer lead 5.\n    llm: {{model: 'groq:test'{setting}}}\n"
+    agent = "  - name: Clerk\n    backstory: You help.\n    task_description: Answer lead 5.\n"
+    agent += f"    llm: {{model: 'groq:test'{setting}}}\n"
     (tmp_path / "crew.yaml").write_text(f"agents:\n{agent}")
     assert main(["run", "crew.yaml", "--store", "runs.db", *flags]) == 0
     assert (capfd.readouterr().out.strip(), server.sizes) == ("Answer 5", [1])

@@ -28,6 +28,7 @@ from microcrew.events import Notice
 T = TypeVar("T")
 
 MAX_WAITING = 10_000  # While so many requests wait, a map starts no more items. This bounds a run's memory.
+LONG_RUN = 20_000  # Past so many recorded calls, which take memory too, only half as many may wait.
 QUIET = 0.02  # A wave goes once the run has been found idle three times in a row, so many seconds apart.
 SAMPLE = 10  # After so many replies to like requests, a budget expects at most twice the longest of them.
 
@@ -111,6 +112,13 @@ class BatchContext(RunContext):
             return super().max_cost(call)
         expected = math.ceil(2 * self._longest[_kind(call)] / 100) * 100
         return Cost(*self.client.max_cost(call.llm, call, self.spending.counts_dollars, expected))
+
+    def count_lending(self, change: int) -> None:
+        self.lending += change
+        if self.lending < (MAX_WAITING if len(self.journal.outcomes) < LONG_RUN else MAX_WAITING // 2):
+            self.has_room.set()
+        else:
+            self.has_room.clear()
 
     def add(self, endpoint: Endpoint, line_id: str, body: bytes, slots: Slots) -> None:
         """Put a request in the next wave."""
@@ -241,9 +249,7 @@ class BatchedCall:
         self.has_lent = True
         self.slot.lend()
         self.slot.slots.has_room = self.context.has_room
-        self.context.lending += 1
-        if self.context.lending >= MAX_WAITING:
-            self.context.has_room.clear()
+        self.context.count_lending(1)
 
     def _leave_spare_slot(self) -> None:
         if self.has_spare_slot:
@@ -257,8 +263,6 @@ class BatchedCall:
                 self.context.store.record(line, None)
         self._leave_spare_slot()
         if self.has_lent:
-            self.context.lending -= 1
-            if self.context.lending < MAX_WAITING:
-                self.context.has_room.set()
+            self.context.count_lending(-1)
             if not is_cancelled:
                 await self.slot.take_back()

@@ -116,8 +116,8 @@ class Batches:
                 if failure.kind not in ("transient", "limited") or service.is_cancelling:
                     raise _out_of_reach(batch, failure) from None
                 progress = progress._replace(state="unreachable")
-            age = time.time() - batch.sent
-            self.emit(BatchWaiting, batch.model, batch.wave, len(batch.lines), *progress[1:3], age, progress.state)
+            counts, age = (len(batch.lines), progress.done, progress.failed), time.time() - batch.sent
+            self.emit(BatchWaiting, batch.model, batch.wave, *counts, age, progress.state)
             if progress.has_ended:
                 break
             await asyncio.sleep(pause)
@@ -227,10 +227,10 @@ class Service:
     async def progress(self, batch: Batch) -> Progress:
         told = await self.batches.retrieve(batch.id)
         batch.files[1:] = filter(None, (told.output_file_id, told.error_file_id))
-        counts = (told.request_counts.completed, told.request_counts.failed) if told.request_counts else (0, 0)
+        done, failed = (told.request_counts.completed, told.request_counts.failed) if told.request_counts else (0, 0)
         errors = dict.fromkeys(str(error.message) for error in (told.errors and told.errors.data) or ())
         has_ended = told.status in ("completed", "failed", "expired", "cancelled")
-        return Progress(told.status, *counts, has_ended, " ".join(list(errors)[:3]))
+        return Progress(told.status, done, failed, has_ended, " ".join(list(errors)[:3]))
 
     async def results(self, batch: Batch) -> Iterator[tuple[str, Result]]:
         """By their ids, those of the lines that were tried."""
