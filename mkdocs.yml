@@ -63,6 +63,7 @@ nav:
           - guide/stores.md
       - Real jobs:
           - guide/tables.md
+          - guide/half-price.md
           - guide/documents.md
           - guide/toolkits.md
           - guide/meta-agent.md
@@ -95,6 +96,7 @@ nav:
       - reference/resuming.md
       - reference/stores.md
       - reference/tables.md
+      - reference/half-price.md
       - reference/documents.md
       - reference/toolkits.md
       - reference/meta-agent.md

@@ -22,7 +22,7 @@ from microcrew._core.journal import Journal
 from microcrew._core.scheduler import GroupState, Section
 from microcrew._core.trace import Trace
 from microcrew._messages import Budget, Message, NodePath, Question, name_in_session
-from microcrew._models.client import ModelClient
+from microcrew._models.client import ModelClient, refuse_batches, uses_batches
 from microcrew._values import secrets_in, with_attachments
 from microcrew.errors import ConfigError, GraphError, RunError, StoreError
 from microcrew.events import Event, RunFinished, RunStarted
@@ -209,14 +209,16 @@ class Run(RunOptions):
 
         outer = _sync.current_call.get(None)  # The tool or step that has started this run, if any.
         engine: TemporalEngine | RunContext
+        llms = [plan.llm for plan in plans if plan.node.uses_model]
         if temporal:
+            refuse_batches(llms, "on Temporal")
             temporal.check(self, is_resumed=self.resume is not None)
             engine = temporal
             await self._send_session_along()
         else:
-            engine = context = RunContext(self, journal, ModelClient(self.deltas), outer.spending if outer else None)
+            kind = self._context_for(llms, writer)
+            engine = context = kind(self, journal, ModelClient(self.deltas), outer.spending if outer else None)
             journal.functions.add_all(plans)
-            llms = [plan.llm for plan in plans if plan.node.uses_model]
             context.client.check(llms, priced=context.spending.counts_dollars)
         if writer:
             await writer.use(lambda: writer.run.begin(self.crew_name, start.session, start.as_json()))
@@ -347,6 +349,17 @@ class Run(RunOptions):
         if writer.run.crew not in (None, self.crew_name):
             raise ConfigError(f"The run {self.run_id!r} belongs to the crew {writer.run.crew!r}. Give another run_id.")
         return writer
+
+    def _context_for(self, llms: list[Any], writer: StoreWriter | None) -> type[RunContext]:
+        if self.deltas:
+            refuse_batches(llms, "in a stream")
+        if not (uses_batches(llms) or (writer and any(key.startswith("batch") for key in writer.outcomes))):
+            return RunContext
+        if not writer:
+            raise ConfigError('A batch can outlast its process, so it needs a store. Add store="runs.db", or --store.')
+        from microcrew._core.waves import BatchContext
+
+        return BatchContext
 
     def _open_journal(self, writer: StoreWriter | None) -> Journal:
         earlier = self.resume._journal if self.resume else None

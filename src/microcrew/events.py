@@ -173,6 +173,20 @@ class Waiting(Event):
 
 
 @dataclass(frozen=True)
+class BatchWaiting(Event):
+    """A batch of `lines` requests, sent `seconds` ago, was asked about. The process may safely end meanwhile."""
+
+    kind = "batch_waiting"
+    model: str
+    wave: int
+    lines: int
+    done: int
+    failed: int
+    seconds: float
+    state: str
+
+
+@dataclass(frozen=True)
 class Retrying(Event):
     """A request failed, and is sent again after `seconds`, changed if `reason` says so."""
 

@@ -119,6 +119,8 @@ class NodeTotals:
 class RunContext:
     """Takes one run to its end in this process. On Temporal, a subclass has the calls made by workers."""
 
+    is_local = True
+
     def __init__(
         self, options: RunOptions, journal: Journal, client: ModelClient, outer: Spending | None = None
     ) -> None:
@@ -246,11 +248,11 @@ class RunContext:
 
     # One call.
 
-    async def perform(self, call: Call[T], key_path: NodePath) -> T:
+    async def perform(self, call: Call[T], scope: Scope) -> T:
         """The outcome of a call: from the journal, or else by making the call and recording it."""
         if isinstance(call, AskModel):
             call.identity = self.client.endpoints(call.llm)[0].identity
-        key = self.journal.key(call, key_path)
+        key = self.journal.key(call, scope.key_path)
         outcome: T = await self.recall(call, key)
         reused = outcome is not MISSING
         if reused:

@@ -52,6 +52,7 @@ class LLM:
     seconds. `tool_protocol` is `native`, `text` (tags in the prompt, for models without tool support) or `auto`.
     `extra` is merged into the request's body last, and there a value of `None` removes a key. `headers` are sent as
     given, and kept secret. `price` is (input, output) or (input, output, cached), in dollars a million tokens.
+    With `batch`, requests go through the service's batch API, at half that price.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class LLM:
         extra: Mapping[str, Any] | None = None,
         headers: Mapping[str, str | FromEnvironment] | None = None,
         price: Sequence[float] | None = None,
+        batch: bool = False,
     ) -> None:
         if not (isinstance(model, str) and model.strip()):
             raise ConfigError(f'{model!r} names no model. Give one such as "groq:{DEFAULT.default_model}" or "local".')
@@ -93,6 +95,18 @@ class LLM:
         self._headers = _read_headers(headers)
         if ":" in self.target()[1] and self.is_bare:
             raise ConfigError(_unknown_prefix(self.model))
+        self.batch = batch
+
+    @property
+    def batch(self) -> bool:
+        return self._batch
+
+    @batch.setter
+    def batch(self, batch: bool) -> None:
+        _check_choice("batch", batch, (False, True))
+        if batch and self.target()[0].name not in ("groq", "openai", "azure", "anthropic"):
+            raise ConfigError(f"{self.name} has no batch API here. Use a groq:, openai:, azure: or anthropic: model.")
+        self._batch = batch
 
     def __repr__(self) -> str:
         return f"LLM({self.model!r})"
@@ -176,7 +190,7 @@ def _unknown_prefix(model: str) -> str:
     )
 
 
-def _check_choice(name: str, value: Any, choices: tuple[str | None, ...]) -> None:
+def _check_choice(name: str, value: Any, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise ConfigError(f"{name}={value!r} is unknown. Use one of {', '.join(map(repr, choices))}.")
 

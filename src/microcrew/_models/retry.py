@@ -180,8 +180,8 @@ class Retry:
             if failure.kind == "quota_exhausted" and failure.delay:
                 rest = max(failure.delay, 60)
             return GaveUp(failure.kind, message, time.monotonic() + rest)
-        elif failure.kind == "limited":
-            self.emit(Retrying, endpoint.name, reason, failure.delay)  # The rate limiter does the waiting, for all.
+        elif failure.kind == "limited" or endpoint.llm.batch:  # The rate limiter does the waiting, or the next batch.
+            self.emit(Retrying, endpoint.name, reason, failure.delay or 0.0)
         else:
             delay = max(BACKOFF * 2 ** (count - 1) * _jitter.uniform(0.8, 1.1), min(failure.delay or 0, 60))
             self.emit(Retrying, endpoint.name, reason, delay)

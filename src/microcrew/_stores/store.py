@@ -127,6 +127,11 @@ class Store:
 
         return self._database.transact(work, writes=False)
 
+    def runs_with_batches(self) -> set[str]:
+        """The ids of the runs that have sent a batch whose results they have not fetched."""
+        statement = "SELECT id FROM runs WHERE EXISTS (SELECT 1 FROM calls WHERE run = runs.id AND key = 'batches')"
+        return {run_id for (run_id,) in self._read(statement)}
+
     def state(self, run_id: str) -> RunState | None:
         return self._latest_state("id = ?", run_id)
 

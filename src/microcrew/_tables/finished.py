@@ -31,7 +31,7 @@ class FinishedRows:
         self._open: list[tuple[str, str, range]] = []  # The other blocks, each with its note's name and its state.
 
     async def read(self, crew: Plan, inputs: Mapping[str, Any], rows: Sequence[Any], keys: Sequence[str]) -> None:
-        is_local = type(self.context) is RunContext  # Temporal would need an activity for each note.
+        is_local = self.context.is_local  # Temporal would need an activity for each note.
         if not (is_local and len(keys) >= MIN_ROWS and (settings := self._settings(crew, inputs))):
             return
         # The keys say where a block begins, so a row that is added or removed changes only its own block.

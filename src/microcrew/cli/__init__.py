@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from dotenv import load_dotenv
 
-from microcrew.cli.commands import import_, plot, report, runs, serve, split_target, worker
+from microcrew.cli.commands import cancel, import_, plot, report, runs, serve, split_target, worker
 from microcrew.cli.output import DONE, INTERRUPTED, MISTAKE, give, stdout_to_ourselves, tell
 from microcrew.cli.run import meta, run
 from microcrew.errors import ConfigError, MicrocrewError
@@ -89,7 +89,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "--json": {**switch, "help": "give the result as JSON"},
         "--quiet": {**switch, "help": "show no progress"},
     }
+    batch_help = "send requests through the service's batch API, at half price"
     add = command(run, "Run a crew.", *common)
+    add("--batch", **switch, help=batch_help)
     add("message", nargs="?", help="the input `message`; - reads it from stdin")
     about = "fill in {NAME}; NAME:=JSON gives a list or a number, and NAME=@FILE a picture or a PDF"
     add("--input", **several, type=_input, metavar="NAME=TEXT", help=about)
@@ -104,6 +106,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--engine", metavar="URL", help="run on workers, at temporal://host:port")
 
     add = command(eval_, "Score a crew on cases.", "target", "--llm", "--store", "--budget", "--json", "--quiet")
+    add("--batch", **switch, help=batch_help)
     add("cases", help="a CSV or JSON Lines file: the inputs, and `expected`")
     add("--score", **several, metavar="MODULE:NAME", help="a function of (result, case); default: equals `expected`")
     add("--agent", metavar="NAME", help="score this one of the crew's agents, alone")
@@ -129,6 +132,11 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--delete", **several, metavar="ID", help="delete this run")
     add("--delete-older-than", type=_age, metavar="AGE", help="delete runs untouched for so long: 30d, 12h, 90m")
     add("--paused", **switch, help="with --delete-older-than, delete those that wait for a person too")
+
+    add = command(cancel, "Cancel a run's batches, and keep what they have finished.")
+    add("run_id")
+    add("--store", default="runs.db", metavar="FILE", help="default: runs.db")
+    add("--crew", dest="target", default="", metavar="TARGET", help="the crew, if it has its own key or address")
 
     add = command(report, "Write a stored run as one HTML page.")
     add("run_id")

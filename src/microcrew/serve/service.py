@@ -21,6 +21,7 @@ from starlette.requests import Request
 from microcrew import _sync
 from microcrew._core.prompts import input_of
 from microcrew._messages import approves, changes_in
+from microcrew._models.client import refuse_batches
 from microcrew._run import conversing
 from microcrew._stores import AlreadyRunning, Store
 from microcrew._values import jsonable
@@ -60,6 +61,7 @@ class Service:
         self._name = crew.prepare_run().crew_name  # wrong wiring is an error now, not at the first request
         self.crew, self.deps, self.stopping = crew, deps, False
         self._identifies, self._listed_inputs = identifies, inputs
+        refuse_batches((plan.llm for plan in crew.prepare_run().plan.with_tools()), "in the service")
         self.store = crew.store if isinstance(crew.store, Store | None) else Store(crew.store)
         self.registry = StoreRegistry(self.store, self._name, not deps) if self.store else MemoryRegistry(MAX_KEPT)
         self._tasks: set[asyncio.Task[Any]] = set()

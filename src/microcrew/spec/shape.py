@@ -83,6 +83,7 @@ class LLMSpec(_Spec):
     headers: Any = None  # `LLM` checks them, since its errors show no value
     headers_env: dict[str, Word] = {}  # by a header's name, the variable that holds its value
     price: list[float] | None = None
+    batch: bool = False
 
 
 def _text_or(kind: Any) -> Any:

@@ -24,7 +24,7 @@ from microcrew._core.budget import Spending
 from microcrew._core.calls import Call, Resources
 from microcrew._core.graph import make_plan
 from microcrew._messages import Budget, ToolResult, label
-from microcrew._models.client import ModelClient
+from microcrew._models.client import ModelClient, refuse_batches
 from microcrew._values import clip
 from microcrew.errors import ConfigError, MicrocrewError, NodeError
 from microcrew.temporal import connection
@@ -45,6 +45,7 @@ async def make_worker(crew: Crew, engine: str, slots: int | None = None) -> Work
     if slots is not None and not (isinstance(slots, int) and slots >= 1):
         raise ConfigError(f"slots={slots!r} would run nothing. Give a number from 1 up.")
     definition, models = Definition(make_plan(crew)), ModelClient()
+    refuse_batches((plan.llm for plan in definition.plans), "on Temporal")
     models.check(plan.llm for plan in definition.plans if plan.node.uses_model)
     definition.functions.add_all(definition.plans)
     client, queue = await connect(engine), task_queue(definition.plan.name)

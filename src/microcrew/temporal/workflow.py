@@ -119,6 +119,8 @@ class Notes:
 
 
 class WorkflowContext(RunContext):
+    is_local = False
+
     def __init__(
         self, mailbox: Mailbox, definition: Definition, client: ModelClient, start: Start, job: Assignment
     ) -> None:
