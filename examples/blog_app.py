@@ -1,6 +1,6 @@
 """The blog crew as a web page.
 
-pip install ".[web,local]" streamlit
+pip install ".[web,local,markdown]" streamlit
 streamlit run examples/blog_app.py --server.address 127.0.0.1
 
 Streamlit runs this file again at every click. So the crew works in a thread, and the page only shows how far it has
@@ -16,23 +16,24 @@ import streamlit as st
 from blog_crew import build
 
 from microcrew import LLM, events
+from microcrew.views.pages import markdown
 
 
 class Post:
     """One post, from its topic to its text."""
 
-    def __init__(self, topic: str) -> None:
-        self.topic = topic
+    def __init__(self, topic: str, model: str) -> None:
+        self.topic, self.model = topic, model
         self.doing = "Starting…"
         self.research: list[tuple[str, str]] = []  # each entry's heading and text
         self.search_failed = False
         self.waiting_until = 0.0
         self.text = self.error = ""
-        self.ended = False
+        self.began, self.ended = time.time(), False
 
-    def write(self, model: str, key: str) -> None:
+    def write(self, key: str) -> None:
         try:
-            llm = LLM(model or "groq:", api_key=key or None) if model or key else None
+            llm = LLM(self.model or "groq:", api_key=key or None) if self.model or key else None
             for event in build(llm, verbose=False).stream({"topic": self.topic}):
                 self.follow(event)
             self.text = event.result.output
@@ -71,9 +72,18 @@ def posts() -> dict[str, Post]:
     return {}
 
 
-def as_markdown(text: str) -> str:
-    """A picture would fetch an address that a web page may have dictated, and a $ would start a formula."""
-    return text.replace("![", "!\u200b[").replace("$", r"\$")
+def start(topic: str, model: str, key: str) -> str:
+    """The id of the post. A click for the one that is being written, such as a double click, starts no other."""
+    post_id = st.session_state.get("post") or st.query_params.get("post")
+    post = posts().get(post_id)
+    is_fresh = post and not post.error and (not post.ended or time.time() < post.began + 3)
+    if is_fresh and (post.topic, post.model) == (topic, model):
+        return post_id
+    # A second click can stop this script at any use of `st`, so the id is noted before anything is paid for.
+    post_id = st.session_state["post"] = secrets.token_urlsafe(12)
+    post = posts()[post_id] = Post(topic, model)
+    threading.Thread(target=post.write, args=(key,), daemon=True).start()
+    return post_id
 
 
 def show(post: Post) -> None:
@@ -89,7 +99,7 @@ def show(post: Post) -> None:
         st.error("The crew could not finish.")
         st.text(post.error)
     else:
-        st.markdown(as_markdown(post.text))
+        st.html(f"<article>{markdown(post.text)}</article>")  # `st.markdown` would fetch pictures, and typeset $…$.
     if post.ended and not post.error:
         st.download_button("Download the post", post.text, "post.md", "text/markdown")
 
@@ -105,7 +115,12 @@ def show_progress(post: Post) -> None:
 
 st.set_page_config(page_title="Blog crew")
 st.title("Blog crew")
-model = st.sidebar.text_input("Model", placeholder="groq:openai/gpt-oss-120b", help="Left empty, it is the default.")
+st.session_state.setdefault("model", st.query_params.get("model", ""))  # The address outlasts a reload.
+model = st.sidebar.text_input(
+    "Model", key="model", placeholder="groq:openai/gpt-oss-120b", help="Left empty, it is the default."
+).strip()
+if model != st.query_params.get("model", ""):
+    st.query_params["model"] = model
 key = st.sidebar.text_input("API key", type="password", help="Left empty, the provider's usual variable is read.")
 with st.form("ask"):
     topic = st.text_input("Topic", placeholder="tidal power").strip()
@@ -114,9 +129,7 @@ with st.form("ask"):
 if wanted and not topic:
     st.warning("Type a topic first.")
 elif wanted:
-    post_id = st.query_params["post"] = secrets.token_urlsafe(12)
-    posts()[post_id] = Post(topic)
-    threading.Thread(target=posts()[post_id].write, args=(model.strip(), key), daemon=True).start()
+    st.query_params["post"] = start(topic, model, key)
 
 post = posts().get(st.query_params.get("post"))
 if post and post.ended:

@@ -69,7 +69,7 @@ def app(default_model, site, tmp_path):
 @pytest.mark.slow
 @pytest.mark.timeout(300)
 def test_the_page_shows_the_work_as_it_happens_and_keeps_the_post(app, default_model, site, page):  # noqa: F811
-    post = "# On tides\n\nThey cost $5 or $6. ![x](http://127.0.0.1:1/leak.png)"
+    post = "# On tides\n\nThey cost $5 or $6. Look in `$HOME`. ![x](http://127.0.0.1:1/leak.png)"
     seen_the_wait, seen_the_rounds = threading.Event(), threading.Event()
     refused = []
     replies = [
@@ -94,18 +94,19 @@ def test_the_page_shows_the_work_as_it_happens_and_keeps_the_post(app, default_m
     page.goto(app)
     for label, text in (("Model", "groq:chosen"), ("API key", "typed-key"), ("Topic", "tides")):
         page.get_by_role("textbox", name=label).fill(text, timeout=60_000)
-    page.get_by_role("button", name="Write the post").click()
+    page.get_by_role("button", name="Write the post").dblclick(delay=150)
     shows("at its rate limit. Going on in")
     seen_the_wait.set()
     shows("Writing the post…")
     page.reload()
+    expect(page.get_by_role("textbox", name="Model")).to_have_value("groq:chosen", timeout=60_000)
     for text in ("A search failed", "<b>The moon</b> pulls.", "Search next for: tidal power", "That is enough."):
         shows(text)
     seen_the_rounds.set()
     shows("Download the post")
     page.get_by_role("textbox", name="Model").fill("another")
     page.keyboard.press("Enter")
-    shows("They cost $5 or $6.")
+    shows("They cost $5 or $6. Look in $HOME.")
     page.set_viewport_size({"width": 380, "height": 800})
     page.emulate_media(color_scheme="dark")
     page.reload()

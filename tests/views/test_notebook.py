@@ -40,6 +40,8 @@ def cell():
             answer = left.pop(0)
             if answer is INTERRUPT:
                 manager.interrupt_kernel()
+            elif callable(answer):
+                answer(client, message["header"])
             else:
                 client.input(answer)
 
@@ -138,6 +140,37 @@ def test_an_interrupt_at_a_question_is_brief_and_the_next_question_gets_its_answ
     assert len(shown.splitlines()) < 10
     resumed = cell(f"{how.format('resume=crew.last_result')}['A'].tool_calls[0].result", answers=["y"])
     assert of(resumed, "execute_result")[0]["data"]["text/plain"] == "'sent'"
+
+
+@pytest.mark.parametrize("how", ["sender().run()", "(await sender().arun())"])
+def test_a_yes_in_a_box_that_an_interrupt_left_open_approves_nothing(cell, how):
+    boxes = []
+
+    def leave_open(client, box):
+        boxes.append(box)
+        client.parent.interrupt_kernel()
+
+    def type_in_both(client, box):
+        for text, request in (("y", boxes[0]), ("not this one", box)):  # JupyterLab names the box that was typed in.
+            client.stdin_channel.send(client.session.msg("input_reply", {"value": text}, parent=request))
+
+    cell(how, answers=[leave_open], status="error")
+    messages = cell(f"{how}['A'].tool_calls[0].result", answers=[type_in_both])
+    assert "They said: not this one" in of(messages, "execute_result")[0]["data"]["text/plain"]
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_after_a_restart_the_line_that_resumes_never_sends_an_unfilled_placeholder(cell, tmp_path, stored):
+    define = f"""
+prompts = []
+with Crew("poem{stored}", verbose=False, store={str(tmp_path / "runs.db") if stored else None!r}) as poem:
+    Agent("Poet", "", "On {{topic}}.", llm=ScriptedLLM(lambda request: prompts.append(request.prompt) or reply))
+"""
+    line = traceback_of(cell(f"{define}reply = ValueError()\npoem.run({{'topic': 'tides'}})", status="error"))
+    cell(f"poem.last_result = None{define}reply = 'A poem.'")  # This is all that a restart leaves.
+    messages = cell(line.splitlines()[-1].strip(), status="ok" if stored else "error")
+    assert stored or "Start again with its inputs" in traceback_of(messages)
+    cell(f"assert ['On tides.' in prompt for prompt in prompts] == {[True] * stored}")
 
 
 def test_a_node_that_waits_for_a_person_says_so_until_they_answer(cell):

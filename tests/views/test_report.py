@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from microcrew import Agent, Attachment, Crew, Human, Loop, Map, RunError, events, step, tool
+from microcrew import Agent, Attachment, Budget, Crew, Human, Loop, Map, RunError, events, step, tool
 from microcrew._core.calls import AskModel
 from microcrew._core.graph import Node
 from microcrew._core.trace import Trace
 from microcrew._messages import Message
 from microcrew._stores import Store
+from microcrew.cli import main
 from microcrew.testing import ScriptedLLM, call
 from microcrew.views.report import write_report
 from tests.browser import page  # noqa: F401
@@ -296,3 +297,71 @@ def test_an_answer_is_rendered_as_markdown_but_its_html_pictures_and_scripts_are
         assert "<h1>Tides</h1>" in markup
         assert "<strong>High</strong> &lt;b&gt;x&lt;/b&gt; <code>a&lt;b</code>" in markup
         assert not re.search('<img|<script|href="javascript', markup)
+
+
+@pytest.mark.parametrize("lead", ["", "**Answer:** "])
+@pytest.mark.parametrize("answer", ["2*3*4", "2**3**4", "(a+b)*(c+d)*2", "__init__.py", "f(*args, **kwargs)"])
+def test_marks_that_are_no_markdown_stay_in_an_answer(lead, answer):
+    with Crew(llm=ScriptedLLM([lead + answer]), verbose=False) as crew:
+        Agent("A", "", "Go.")
+    shown = crew.run()._repr_html_().partition("</table>")[2]
+    assert answer in shown
+    assert ("<strong>" in shown) == bool(lead)
+
+
+@pytest.mark.parametrize("tolerate", [0, 8, 100])
+def test_a_map_that_its_budget_stopped_blames_the_budget_first(tmp_path, tolerate):
+    llm = ScriptedLLM(lambda request: ValueError(f"bad {request.path[1]}") if request.path[1] < 7 else "ok")
+    with Crew(llm=llm, budget=Budget(requests=20), verbose=False) as crew, Map(over="items", tolerate=tolerate):
+        Agent("Scorer", "", "Score {item}.")
+    top = words_of(report_of(crew, {"items": list(range(60))}, tmp_path).read_text("utf-8")).partition("Graph")[0]
+    assert crew.last_result.error.startswith("The run reached its budget")
+    assert top.index("The run stopped The run reached its budget") < top.index("Scorer failed")
+    assert top.count("reached its budget") == 1
+    assert ("and the run went on" in top) == bool(tolerate)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_resumed_run_names_what_this_attempt_spent_and_what_all_did(model_server, tmp_path, stored):
+    model_server.reply = lambda _: Say("ok", usage=(90_000, 0))
+    store = tmp_path / "runs.db" if stored else None
+    with Crew(llm=model_server.llm(price=(3, 15)), store=store, verbose=False) as crew:
+        Agent("A", "", "Go.")
+    result = crew.run()
+    assert "all attempts" not in text_of(result.report(tmp_path / "run.html"))
+    for _ in range(2):  # What a rerun replaces was paid for, and is in neither `usage` nor `saved`.
+        result = crew.run(resume=result.run_id if stored else result, rerun="A")
+    if stored:
+        main(["report", result.run_id, "--store", str(store), "-o", str(tmp_path / "run.html")])
+    else:
+        result.report(tmp_path / "run.html")
+    for markup in (text_of(tmp_path / "run.html"), result._repr_html_()):
+        assert re.search(r"This attempt: [^$]*\$0\.27 .* In all attempts: 270,000 tokens · \$0\.81", words_of(markup))
+
+
+def test_an_item_that_is_shown_has_all_of_its_rounds_and_calls(tmp_path, monkeypatch):
+    monkeypatch.setattr("microcrew.views.report.MAX_ROWS", 40)
+
+    def reply(request):
+        is_first = request.agent == "Boss" and request.messages[-1].role != "tool"
+        return call("Expert", message="Why?") if is_first else "ok"
+
+    with Crew(llm=ScriptedLLM(reply), verbose=False) as crew, Map(over="items", name="each"), Loop(name="again"):
+        Agent("Boss", "", "Ask about {item}.", tools=Agent("Expert", "You know the sea.", "Answer."))
+    text = text_of(report_of(crew, {"items": list(range(30))}, tmp_path))
+    items = text.count(' / again">')
+    assert 5 < items < 30
+    assert text.count(' / again[3] / Boss">') == items
+    assert text.count(' / Boss[1] / Expert">') == 3 * items
+
+
+def test_the_failing_nodes_prompt_is_whole_on_a_page_that_is_full(tmp_path, monkeypatch):
+    monkeypatch.setattr("microcrew.views.pages.MAX_PAGE", 20_000)
+    monkeypatch.setattr("microcrew.views.pages.MAX_TEXT", 2_000)
+    texts = [" ".join(f"{item}.{n}" for n in range(1000)) for item in range(15)]
+    llm = ScriptedLLM({"Reader": lambda _: "ok", "Last": ValueError("too long")})
+    with Crew(llm=llm, verbose=False) as crew:
+        with Map(over="items") as each:
+            Agent("Reader", "", "Read {item}.")
+        each >> Agent("Last", "", "Sum up {text}, briefly.")
+    assert f"Sum up {texts[0]}, briefly." in text_of(report_of(crew, {"items": texts, "text": texts[0]}, tmp_path))

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 from typing import Any
 
 from microcrew import _sync
@@ -17,19 +18,19 @@ from microcrew._messages import Question, approves, permission_for
 from microcrew._sync import in_notebook
 from microcrew.views.words import spelled_out
 
-open_question = threading.Lock()  # one at a time, and no progress bar is drawn over it
+open_question = threading.Lock()  # One is asked at a time, and no progress bar is drawn over it.
 
 
 def ask(question: Question) -> Any:
     """The person's answer, or None if nobody is there."""
     text = spelled_out(f"{question.node} asks: {question.text}" if question.node else question.text)
-    read = input if in_notebook() else _terminal_input
+    read = _notebook_input if in_notebook() else _terminal_input
     with open_question:
         try:
             if question.approval:
                 return _approval(question, text, read)
             return read(f"{text}\nYour answer: ").strip()
-        except (EOFError, NotImplementedError):  # the second comes from a kernel that allows no input
+        except (EOFError, NotImplementedError):  # The second comes from a kernel that allows no input.
             return None
 
 
@@ -70,7 +71,7 @@ async def aask(question: Question) -> Any:
     answer = _sync.start(lambda: ask(question), start)
     try:
         while not answer.done():
-            await asyncio.sleep(0.05)  # a kernel notices an interrupt only when its event loop wakes
+            await asyncio.sleep(0.05)  # A kernel notices an interrupt only when its event loop wakes.
     except asyncio.CancelledError:
         _stop(readers[0])
         raise
@@ -83,6 +84,29 @@ def _stop(reader: threading.Thread) -> None:
 
     if reader.ident and reader.is_alive():
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(reader.ident), ctypes.py_object(SystemExit))
+
+
+def _notebook_input(prompt: str) -> str:
+    """`input()`, but deaf to older boxes, which Jupyter leaves open after an interrupt.
+
+    The kernel takes any reply for the answer to its latest request, so a yes in an old box would approve a new call.
+    """
+    session = getattr(sys.modules["IPython"].get_ipython().kernel, "session", None)
+    if session is None:
+        return input(prompt)
+    receive, asked_at = session.recv, datetime.now(UTC)
+
+    def receive_unless_stale(*args: Any, **options: Any) -> Any:
+        sender, reply = receive(*args, **options)
+        request = reply["parent_header"] if reply else {}
+        is_stale = request.get("msg_type") == "input_request" and request["date"] < asked_at
+        return (None, None) if is_stale else (sender, reply)
+
+    session.recv = receive_unless_stale
+    try:
+        return input(prompt)
+    finally:
+        session.recv = receive
 
 
 def _terminal_input(prompt: str) -> str:

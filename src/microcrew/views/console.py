@@ -13,26 +13,16 @@ from microcrew import events
 from microcrew._messages import NodePath, Outline, Usage, address, label
 from microcrew._sync import in_notebook
 from microcrew._values import clip
+from microcrew.views import words
 from microcrew.views.asking import open_question
-from microcrew.views.progress import Address, Bar, walk
-from microcrew.views.words import (
-    count,
-    dotted,
-    duration,
-    harmless,
-    item_name,
-    one_line,
-    readable,
-    saving,
-    spent,
-    totals,
-    trouble,
-)
+from microcrew.views.progress import Address, Bar, Progress, is_for_summary, walk
+from microcrew.views.words import count, dotted, duration, harmless, one_line, spent, trouble
 
-SMALL_MAP = 10  # a map of more items shows as a bar
-MAX_FAILURES = 5  # of one such map that get a line each
-QUIET_SECONDS = 5  # between two lines about the same kind of trouble in such a map
-MARKS = {"done": "✓", "failed": "✗", "skipped": "-"}
+SMALL_MAP = 10  # A map of more items shows as a bar.
+MAX_FAILURES = 5  # So many failures of such a map get a line each.
+QUIET_SECONDS = 5  # The least time between two lines about the same kind of trouble in such a map.
+BATCH_QUIET_SECONDS = (30, 1800)  # The least and the most between two lines about a batch that is still at work.
+MARKS = {"done": "✓", "failed": "✗", "skipped": "-", "reused": "↻"}
 
 
 class Console:
@@ -41,14 +31,16 @@ class Console:
     def __init__(self, stream: TextIO | None = None) -> None:
         self._terminal = Terminal(stream)
         self._say = self._terminal.say
-        self._begin(Outline("", "crew"))
+        self._reset()
 
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.TextDelta):
             return
-        bar = next((bar for path, bar in self._bars.items() if _is_inside(event.path, path)), None)
+        bar = next((bar for bar in self._bars.values() if bar.holds(event.path)), None)
         self._count(event)
-        if bar:
+        if isinstance(event, events.BatchWaiting):
+            self._show_batch(event)
+        elif bar:
             self._show_in_map(event, bar)
         else:
             self._show(event)
@@ -66,23 +58,25 @@ class Console:
 
     def show_ending(self, end: events.NodeFinished, facts: str, said: str) -> None:
         """Called when a node has run, with its output or error."""
-        self._say(MARKS.get(end.status, "!"), end.path, facts, said)
+        self._say(MARKS.get(words.ending(end), "!"), end.path, facts, said)
 
-    def _begin(self, graph: Outline) -> None:
-        self._nodes = dict(walk(graph))
-        self._total = sum(map(_works, self._nodes.values()))
+    def _reset(self) -> None:
+        self.progress = Progress()
+        self._nodes: dict[Address, Outline] = {}
+        self._total = self._reused = 0
         self._numbers: dict[Address, int] = {}
         self._bars: dict[NodePath, Bar] = {}
         self._last_trouble: dict[str, float] = {}
+        self._last_batch: dict[tuple[str, int, str], events.BatchWaiting] = {}
         self._saved: dict[NodePath, Usage] = {}
-        self._reused = 0
 
     def _count(self, event: events.Event) -> None:
+        if isinstance(event, events.RunStarted):
+            self._reset()
+        self.progress.add(event)
         match event:
-            case events.RunStarted():
-                self._begin(event.graph)
-            case events.Planned():
-                self._nodes |= walk(Outline("", "meta", members=(event.graph,)), address(event.path))
+            case events.RunStarted() | events.Planned():
+                self._nodes = dict(walk(self.progress.graph))
                 self._total = sum(map(_works, self._nodes.values()))
             case events.NodeStarted() | events.NodeFinished():
                 place = address(event.path)
@@ -91,13 +85,25 @@ class Console:
             case events.ModelFinished() | events.ToolFinished() | events.StepFinished():
                 self._reused += event.reused
 
+    def _show_batch(self, event: events.BatchWaiting) -> None:
+        """A batch can take a day, so it gets a line only when its state is new or its age has doubled."""
+        if last := self._last_batch.get((event.model, event.wave, event.state)):
+            least, most = BATCH_QUIET_SECONDS
+            if event.seconds - last.seconds < min(max(least, last.seconds), most):
+                return
+        advice = "" if self._last_batch else "Ctrl-C is safe: the batch goes on, and a resume waits for the same one."
+        self._last_batch[event.model, event.wave, event.state] = event
+        self._say("…", (), words.batch_progress(event), advice)
+
     def _show_in_map(self, event: events.Event, bar: Bar) -> None:
         bar.add(event)
         if isinstance(event, events.ItemFinished):
-            if event.status == "failed" and event.path[:-1] == bar.path and bar.failed <= MAX_FAILURES:
-                self._say("✗", event.path, dotted(item_name(event.item), "failed"), one_line(event.error, 400))
+            if event.status == "failed" and event.path[:-1] == bar.path and bar.counts["failed"] <= MAX_FAILURES:
+                self._say("✗", event.path, dotted(words.item_name(event.item), "failed"), one_line(event.error, 400))
         elif isinstance(event, events.Asked):
             self._terminal.erase_bar()
+            if event.question.in_doubt:
+                self._show(event)
             return
         elif isinstance(event, events.Notice) or trouble(event):
             quiet_until = self._last_trouble.get(event.kind, 0) + QUIET_SECONDS
@@ -107,16 +113,19 @@ class Console:
         self.show_bar(bar, event)
 
     def _show(self, event: events.Event) -> None:
-        path, node = event.path, self._nodes.get(address(event.path))
+        path = event.path[:-1] if is_for_summary(event) else event.path
+        node = self._nodes.get(address(path))
         match event:
             case events.RunStarted() if self._total > 1:
                 self._say("▸", (event.graph.name,), f"{self._total:,} nodes · run {event.run_id}")
             case events.NodeStarted() | events.NodeFinished(status="done") if node and node.kind == "crew":
-                pass  # its members' lines name it
+                pass  # Its members' lines name it.
             case events.NodeStarted():
                 self._say("▸", path, dotted("started", self._place(path, node)))
             case events.ModelFinished(reused=True):
                 self._saved[path] = self._saved.get(path, Usage()) + event.reply.usage
+            case events.ModelFinished(reply=reply) if is_for_summary(event):
+                self._say("·", path, dotted(f"summarises: {one_line(reply.message.content)}", spent(reply.usage)))
             case events.ModelFinished(reply=reply):
                 thought = reply.message.reasoning or (reply.message.content if reply.message.tool_calls else "")
                 if thought:
@@ -126,7 +135,8 @@ class Console:
             case events.ToolStarted():
                 values = {key: json.dumps(value, ensure_ascii=False) for key, value in event.arguments.items()}
                 arguments = ", ".join(f"{key}={one_line(value, 60)}" for key, value in values.items())
-                self._say("→", path, one_line(f"{event.name}({arguments})"))
+                edited = "edited to " if self.progress[address(path)].calling[path, event.call_id] > 1 else ""
+                self._say("→", path, one_line(f"{edited}{event.name}({arguments})"))
             case events.ToolFinished():
                 name = f"{event.name} failed" if event.failed else event.name
                 name += " (reused)" if event.reused else ""
@@ -141,10 +151,12 @@ class Console:
                 if event.items > SMALL_MAP:
                     self._bars[path] = Bar(event)
                     self.show_bar(self._bars[path], event)
+            case events.Asked() if event.question.in_doubt:
+                self._say("?", path, f"has a call in doubt: {event.question.tool} may have happened already")
             case events.Asked():
                 self._say("?", path, "needs an approval" if event.question.approval else "has a question")
             case events.Notice():
-                self._say("!", (), event.text)
+                self._say("!", path, event.text)
             case events.NodeFinished():
                 self._show_node(event, node)
             case events.RunFinished():
@@ -159,28 +171,30 @@ class Console:
         return node.note if node else ""
 
     def _show_node(self, end: events.NodeFinished, node: Outline | None) -> None:
-        mark = MARKS.get(end.status, "!")
-        saved = saving(self._saved.pop(end.path, Usage()))
+        status = words.ending(end)
+        mark = MARKS.get(status, "!")
+        saved = words.saving(self._saved.pop(end.path, Usage()))
         if bar := self._bars.pop(end.path, None):
             bar.finish(end)
             self.show_bar(bar, end)
-            self._say(mark, end.path, dotted(end.status, bar.caption))
-        elif end.status == "skipped":
-            self._say(mark, end.path, dotted("skipped", end.error))
-        elif end.reused:
-            self._say("↻", end.path, dotted("reused", saved))
+            self._say(mark, end.path, dotted(status, bar.caption))
+        elif status in ("skipped", "reused"):
+            self._say(mark, end.path, dotted(status, end.error, saved))
         else:
-            facts = dotted(end.status, duration(end.seconds), spent(end.usage), saved)
-            self.show_ending(end, facts, _own_words(end, node))
+            unmet = "condition not met" if end.cut_short and node and node.kind == "loop" else ""
+            facts = dotted(status, unmet, duration(end.seconds), spent(end.usage), saved)
+            # A group's output and error are its members', and a node that serves as a tool shows as the tool's result.
+            is_own = node and not node.members and not (node.kind == "meta" and end.error)
+            self.show_ending(end, facts, words.outcome(end) if is_own else "")
 
     def _show_run(self, end: events.RunFinished) -> None:
         self._terminal.erase_bar()
         if self._total == 1 and len(self._nodes) == 1 and end.status == "done":
-            return  # the one node's line has said it all
+            return  # The one node's line has said it all.
         reused = f"{count(self._reused, 'call')} reused" if self._reused else ""
+        facts = dotted(self.progress.cut_short, words.totals(end), reused)
         questions = "\n".join(f"{question.id}: {question.text}" for question in end.questions)
-        body = one_line(end.error, 300) or questions
-        self._say(MARKS.get(end.status, "!"), (f"Run {end.status}",), dotted(totals(end), reused), body)
+        self._say(MARKS.get(end.status, "!"), (f"Run {end.status}",), facts, one_line(end.error, 300) or questions)
 
 
 def _works(node: Outline) -> bool:
@@ -188,23 +202,8 @@ def _works(node: Outline) -> bool:
     return not node.members and node.kind != "meta"
 
 
-def _is_inside(path: NodePath, group: NodePath) -> bool:
-    return len(path) > len(group) and path[: len(group)] == group
-
-
-def _own_words(end: events.NodeFinished, node: Outline | None) -> str:
-    """A group's output and error are its members', and a node that serves as a tool shows as the tool's result."""
-    if node is None or node.members or (node.kind == "meta" and end.error):
-        return ""
-    if end.error or end.output is None:
-        return end.error
-    return readable(end.output)[0]
-
-
-# Writing the console's lines to a stream: in colour and with a bar where it can, and in what it can encode.
-
-MAX_OUTPUT = 2000  # characters of an output
-PAUSE = 0.1  # the least time between two drawings of a bar
+MAX_OUTPUT = 2000  # So many characters of an output are shown.
+PAUSE = 0.1  # The least time between two drawings of a bar.
 BAR_WIDTH = 12
 
 # ANSI codes. Only marks are coloured, since no colour can be read on every background.
@@ -215,7 +214,7 @@ PLAIN_MARKS = str.maketrans("▸✓✗↻│·█░", ">+x=|-#.") | str.maketra
 
 
 class Terminal:
-    """`interactive` says whether a line can be redrawn."""
+    """Writes lines to a stream, in what that can encode. It is `interactive` if a line can be redrawn."""
 
     def __init__(self, stream: TextIO | None) -> None:
         self._stream = stream = stream or sys.stdout
@@ -246,7 +245,7 @@ class Terminal:
         name = self._paint(BOLD, _on_one_line(one_line(label(bar.path), 20)))
         self._bar = f"{self._paint(CYAN, ('█' * filled).ljust(BAR_WIDTH, '░'))} {name}  {bar.caption}"
         self._drawn_at = now
-        self.write(f"{ERASE_LINE}{NO_WRAP}{self._bar}{WRAP}")  # a line that wrapped could not be erased
+        self.write(f"{ERASE_LINE}{NO_WRAP}{self._bar}{WRAP}")  # A line that wrapped could not be erased.
 
     def erase_bar(self) -> None:
         if self._bar:

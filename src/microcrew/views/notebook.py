@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextvars
 import itertools
 import pathlib
-import re
 import sys
 import sysconfig
 import threading
@@ -18,21 +17,18 @@ from microcrew import events
 from microcrew._attachments import Attachment
 from microcrew._core.graph import Node
 from microcrew._core.trace import EventLog, Trace
-from microcrew._messages import label
+from microcrew._messages import Usage, label
 from microcrew._values import clip
 from microcrew.errors import RunError
 from microcrew.views import pages
 from microcrew.views.console import Console
 from microcrew.views.pages import Seen
 from microcrew.views.plot import LARGE, measure, picture_of
-from microcrew.views.progress import Bar, NodeProgress, Progress, walk
-from microcrew.views.words import harmless, readable, totals
+from microcrew.views.progress import Bar, Progress, walk
+from microcrew.views.words import ending, harmless, readable
 
-PAUSE = 0.25  # the least time between two drawings
-MAX_ROWS = 30
-MAX_ATTACHMENTS = 12
+PAUSE = 0.25  # The least time between two drawings.
 MAX_OUTPUT = 10_000
-MARKDOWN = re.compile(r"^(#+ |[-*] |1\. |```|\|)|\*\*\w", re.MULTILINE)  # a heading, list, code, table or bold text
 
 
 class Live(Console):
@@ -43,19 +39,17 @@ class Live(Console):
 
         super().__init__()
         self._new_display: Any = DisplayHandle
-        self._progress = Progress()
         self._picture: Any = None
         self._displays: dict[Bar, Any] = {}
         self._timer: threading.Timer | None = None
         self._pause = PAUSE
-        self._reading = threading.Lock()  # the timer's thread reads what the caller's changes
+        self._reading = threading.Lock()  # The timer's thread reads what the caller's thread changes.
         self._drawing = threading.Lock()
 
     def __call__(self, event: events.Event) -> None:
         if isinstance(event, events.TextDelta):
             return
         with self._reading:
-            self._progress.add(event)
             if isinstance(event, events.RunStarted):
                 self._show_picture(event)
             super().__call__(event)
@@ -75,19 +69,19 @@ class Live(Console):
             self._displays[bar].display(_bar_output(bar), raw=True)
 
     def show_ending(self, end: events.NodeFinished, facts: str, said: str) -> None:
-        if not (isinstance(end.output, str) and MARKDOWN.search(said)):
+        if not (isinstance(end.output, str) and pages.MARKDOWN.search(said)):
             super().show_ending(end, facts, said)
             return
         super().show_ending(end, facts, "")
         answer = harmless(clip(said, MAX_OUTPUT))
-        output = {"text/plain": answer, "text/html": pages.render("answer.html", answer=answer)}
+        output = {"text/plain": answer, "text/html": pages.render("answer.html", answer=answer, status=ending(end))}
         self._new_display().display(output, raw=True)
 
     def _show_picture(self, start: events.RunStarted) -> None:
         lone = [member.kind for member in start.graph.members] == ["agent"]
         if lone or measure(start.graph)[1] > LARGE:
             return
-        output = picture_of(start.graph, self._progress, {})._repr_mimebundle_()
+        output = picture_of(start.graph, Progress())._repr_mimebundle_()
         if "image/svg+xml" in output:
             self._picture = self._new_display()
             self._picture.display(output, raw=True)
@@ -99,7 +93,7 @@ class Live(Console):
                 self._timer = None
                 bars = [(display, _bar_output(bar)) for bar, display in self._displays.items()]
                 self._displays = {bar: display for bar, display in self._displays.items() if not bar.finished}
-                picture = self._picture and picture_of(self._progress.graph, self._progress, {})
+                picture = self._picture and picture_of(self.progress.graph, self.progress)
             for display, output in bars:
                 display.update(output, raw=True)
             if picture:
@@ -107,26 +101,17 @@ class Live(Console):
             self._pause = max(PAUSE, 5 * (time.monotonic() - began))
 
 
-def result_html(trace: Trace) -> str:
+def result_html(trace: Trace, in_all: Usage) -> str:
     """The status, a row for each node, and the output."""
     progress = Progress(trace.events)
-    end = progress.end
-    assert end
-    nodes = list(walk(progress.graph))
-    rows = [
-        (place, progress[place], "" if node.members else _said(progress[place])) for place, node in nodes[:MAX_ROWS]
-    ]
-    attachments = list(dict.fromkeys(_attachments(trace.events)))
+    assert progress.end
     return pages.render(
         "result.html",
-        name=progress.graph.name,
-        end=end,
-        totals=totals(end),
-        rows=rows,
-        other_nodes=len(nodes[MAX_ROWS:]),
-        output=clip(readable(end.output, indent=2)[0], MAX_OUTPUT),
-        attachments=attachments[:MAX_ATTACHMENTS],
-        other_attachments=len(attachments[MAX_ATTACHMENTS:]),
+        progress=progress,
+        in_all=in_all,
+        nodes=list(walk(progress.graph)),
+        output=clip(readable(progress.end.output, indent=2)[0], MAX_OUTPUT),
+        attachments=list(dict.fromkeys(_attachments(trace.events))),
         seen=Seen(),
     )
 
@@ -134,13 +119,6 @@ def result_html(trace: Trace) -> str:
 def _bar_output(bar: Bar) -> dict[str, str]:
     name = label(bar.path)
     return {"text/plain": f"{name}  {bar.caption}", "text/html": pages.render("bar.html", bar=bar, name=name)}
-
-
-def _said(node: NodeProgress) -> str:
-    end = node.telling
-    if end is None or (end.output is None and not end.error):
-        return ""
-    return end.error or readable(end.output)[0]
 
 
 def _attachments(past: EventLog) -> Iterator[Attachment]:
@@ -155,14 +133,12 @@ def _attachments(past: EventLog) -> Iterator[Attachment]:
                 yield from event.attachments
 
 
-# A run's error as a notebook shows it: the user's own frames, the cause, and the line that resumes.
-
-MAX_FRAMES = 8  # of one exception: the innermost
+MAX_FRAMES = 8  # Of one exception, only the innermost are shown.
 LIBRARIES = (str(pathlib.Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 
 def short_traceback(error: BaseException, result: Any) -> list[str]:
-    """To be called while `error` is on its way out of a run."""
+    """The user's own frames, the cause, and the line that resumes. Call it while `error` is on its way out."""
     shell = sys.modules["IPython"].get_ipython()
     frames = _own(traceback.extract_stack()) + _own(traceback.extract_tb(error.__traceback__))
     if error.__cause__:
@@ -186,14 +162,13 @@ def _own(frames: list[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
 
 
 def _how_to_resume(error: BaseException, result: Any, variables: dict[str, Any]) -> list[str]:
+    """A saved notebook outlasts its kernel, and `last_result` is then None. So the line names the run as well."""
     if result is None:
         return []
     for name, value in reversed(variables.items()):
         if not name.startswith("_") and isinstance(value, Node) and getattr(value, "last_result", None) is result:
-            return ["\nWhat is done is kept. To go on:", f"    {name}.run(resume={name}.last_result)"]
+            line = f"{name}.run(resume={name}.last_result or {result.run_id!r})"
+            return [f"\nWhat is done is kept. To go on:\n    {line}"]
     if isinstance(error, RunError):
-        return [
-            "\nWhat is done is kept. To go on, import sys and run it again with:",
-            "    resume=sys.last_value.result",
-        ]
+        return ["\nWhat is done is kept. To go on, import sys and run it again with:\n    resume=sys.last_value.result"]
     return []

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import os
 import pathlib
+import re
 from bisect import bisect_left
+from collections import Counter
 from functools import cache
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import jinja2
@@ -15,6 +18,11 @@ from microcrew._attachments import MAX_BYTES, Attachment
 from microcrew._values import clip
 from microcrew.views import words
 from microcrew.views.progress import COLOURS
+
+# A heading, a list, a quote, a table, code, a link or bold text. An answer with none of them is no Markdown.
+MARKDOWN = re.compile(r"^(#+ |[-*>] |1\. |\|)|`|\]\(|(?<![\w*])\*\*\S.*\*\*", re.MULTILINE | re.ASCII)
+# Markdown would take the marks in `2*3*4` and `__init__` for emphasis, and drop them.
+NO_EMPHASIS = r"(?<=[A-Za-z0-9)\]])\*+(?=[A-Za-z0-9(\[])|__[a-z_]+__"
 
 
 def render(template: str, package: str = "microcrew.views", /, **values: Any) -> str:
@@ -32,16 +40,20 @@ def write(page: str, path: str | os.PathLike[str]) -> pathlib.Path:
 def markdown(text: str) -> Markup:
     """A model's answer as HTML. Its own tags stay text, and a picture is only a link, so nothing is fetched."""
     text = words.harmless(text)
-    try:
-        from mistune import HTMLRenderer, create_markdown
-    except ImportError:  # the extra `markdown` brings it
+    if not (MARKDOWN.search(text) and find_spec("mistune")):  # The extra `markdown` brings that.
         return Markup('<div style="white-space:pre-wrap">{}</div>').format(text)
+    from mistune import HTMLRenderer, create_markdown
 
     class Renderer(HTMLRenderer):
         def image(self, text: str, url: str, title: str | None = None) -> str:
             return self.link(text or "picture", url, title)
 
+    def keep_as_text(parser: Any, found: re.Match[str], state: Any) -> int:
+        state.append_token({"type": "inline_html", "raw": found[0]})  # It is escaped, and never read for emphasis.
+        return found.end()
+
     to_html = create_markdown(hard_wrap=True, renderer=Renderer(escape=True), plugins=["table", "strikethrough"])
+    to_html.inline.register("no_emphasis", NO_EMPHASIS, keep_as_text, before="emphasis")
     return Markup(to_html(text))
 
 
@@ -57,7 +69,7 @@ def _environment(package: str) -> jinja2.Environment:
     )
     for function in (markdown, words.duration, words.dollars, words.spent, words.one_line):
         environment.filters[function.__name__] = function
-    environment.globals.update(count=words.count, dotted=words.dotted, COLOURS=COLOURS)
+    environment.globals.update(count=words.count, dotted=words.dotted, words=words, COLOURS=COLOURS)
     return environment
 
 
@@ -67,10 +79,10 @@ def _harmless(value: Any) -> Any:
 
 # Keeping a page small: a long text or an attachment stands on it once, and is linked to from then on.
 
-MIN_REPEAT = 1000  # characters; a shorter passage is shown again
-SAMPLE = 200  # a repeat is found by a piece of this length, and shown up to the end of it
-MAX_TEXT, MAX_PAGE = 500_000, 3_000_000  # characters
-EXCERPT = 400  # of each text, once the page is full
+MIN_REPEAT = 1000  # A passage with fewer characters is shown again.
+SAMPLE = 200  # A repeat is found by a piece of this length, and is shown up to the end of that.
+MAX_TEXT, MAX_PAGE = 500_000, 3_000_000  # Characters.
+EXCERPT = 400  # So much of each text is shown once the page is full.
 
 
 class Passage(NamedTuple):
@@ -88,17 +100,22 @@ class Seen:
         self._texts: list[str] = []
         self._first: dict[str, tuple[int, int]] = {}  # each sample's text and position
         self._last: dict[str, tuple[int, int]] = {}
-        self._characters = self._bytes = 0
+        self._characters: Counter[str] = Counter()
+        self._bytes = 0
         self._attachments: set[Attachment] = set()
 
-    def text(self, text: str) -> tuple[int, list[Passage]]:
-        """The text's number, and its passages."""
+    def text(self, text: str, rank: str) -> tuple[int, list[Passage]]:
+        """The text's number, and its passages.
+
+        Each rank has its own room on the page, so that what went well can't crowd out a failure. A `cause` of the
+        run's failure is what the reader came for, so it is shown whole, with no link in place of a passage.
+        """
         number = len(self._texts)
-        full = self._characters > MAX_PAGE
-        text = clip(text, EXCERPT if full else MAX_TEXT)
+        longest = MAX_PAGE if rank == "cause" else MAX_TEXT
+        text = clip(text, EXCERPT if self._characters[rank] > MAX_PAGE else longest)
         self._texts.append(text)
-        passages = self._passages(text)
-        self._characters += sum(len(passage.text) for passage in passages)
+        passages = [Passage(text)] if rank == "cause" else self._passages(text)
+        self._characters[rank] += sum(len(passage.text) for passage in passages)
         if len(text) >= MIN_REPEAT:
             for position in range(0, len(text) - SAMPLE, SAMPLE):
                 sample = text[position : position + SAMPLE]

@@ -6,7 +6,6 @@ import base64
 import html
 import importlib.util
 import os
-import pathlib
 import re
 import subprocess
 import textwrap
@@ -21,7 +20,7 @@ from microcrew._core.trace import Trace
 from microcrew._messages import Outline
 from microcrew.errors import ConfigError
 from microcrew.views.progress import COLOURS, Address, Progress, critical_path, walk
-from microcrew.views.words import dotted, harmless, one_line, totals
+from microcrew.views.words import batch_progress, dotted, harmless, one_line, totals
 
 INK, MUTED, LINE = "#0f172a", "#526077", "#94a3b8"
 KINDS = {  # line and fill colours
@@ -35,25 +34,25 @@ KINDS = {  # line and fill colours
     "crew": (LINE, "#f8fafc"),
 }
 OTHER_KIND = ("#78716c", "#fafaf9")
-UNNAMED_KINDS = ("agent", "step", "meta", "loop", "map", "crew")  # any other says what it is
-LINE_LENGTH, MAX_LINES = 28, 3  # of a name or a note
-ACROSS = 6  # a longer chain of nodes runs down the page
-MAX_TOOLS = 12  # listed on one node
-LARGE = 300  # the weight from which layout is quick rather than pretty
+UNNAMED_KINDS = ("agent", "step", "meta", "loop", "map", "crew")  # A node of any other kind says what it is.
+LINE_LENGTH, MAX_LINES = 28, 3  # These are for a name or a note.
+ACROSS = 6  # A longer chain of nodes runs down the page.
+MAX_TOOLS = 12  # So many are listed on one node.
+LARGE = 300  # From this weight up, layout is quick rather than pretty.
 
 
 def draw(graph: Outline, trace: Trace | None = None, path: str | os.PathLike[str] | None = None) -> Picture:
     """The graph, coloured by how a run went if there is a `trace`, and saved if there is a `path`."""
-    picture = picture_of(graph, Progress(trace.events) if trace else None, {})
+    picture = picture_of(graph, Progress(trace.events) if trace else None)
     if path is not None:
-        file = pathlib.Path(path)
+        file = Path(path)
         if (kind := file.suffix[1:].lower()) not in ("svg", "png", "pdf", "dot"):
             raise ConfigError(f"Can't draw {file}. End its name in .svg, .png, .pdf or .dot.")
         file.write_bytes(picture.source.encode() if kind == "dot" else picture.pipe(format=kind))
     return picture
 
 
-def picture_of(graph: Outline, progress: Progress | None, links: Mapping[Address, str]) -> Picture:
+def picture_of(graph: Outline, progress: Progress | None, links: Mapping[Address, str] | None = None) -> Picture:
     length, weight = measure(graph)
     font = {"fontname": "Arial", "fontcolor": INK, "fontsize": "12"}
     picture = Picture(
@@ -66,17 +65,22 @@ def picture_of(graph: Outline, progress: Progress | None, links: Mapping[Address
         picture.graph_attr.update(splines="line", nslimit="2", mclimit="0.1", outputorder="edgesfirst")
         # Straight edges between centres would run through the nodes of a wide fan.
         picture.edge_attr.update(zip(("tailport", "headport"), "ew" if length <= ACROSS else "sn", strict=True))
-    drawing = _Drawing(graph, progress, links)
+    drawing = _Drawing(graph, progress, links or {})
     drawing.add_members(picture, graph, ())
-    if progress and progress.end and drawing.critical:
-        caption = _font(_text(f"{dotted(progress.end.status, totals(progress.end))}\ncritical path in bold"))
-        picture.graph_attr["label"] = f"< <br/>{caption}>"
-    picture.outline = outline(graph, progress)
+    if progress and (caption := _caption(progress)):
+        picture.graph_attr["label"] = f"< <br/>{_font(_text(caption))}>"
+    picture.outline = graph_as_text(graph, progress)
     return picture
 
 
-def outline(graph: Outline, progress: Progress | None) -> str:
-    """The graph as text: a line for each node, with what it waits for."""
+def _caption(progress: Progress) -> str:
+    if end := progress.end:
+        return f"{dotted(end.status, progress.cut_short, totals(end))}\ncritical path in bold"
+    return "\n".join(map(batch_progress, list(progress.batches.values())[-3:]))
+
+
+def graph_as_text(graph: Outline, progress: Progress | None) -> str:
+    """A line for each node, with what it waits for."""
     lines = [graph.name]
     for place, node in walk(graph):
         after = ", ".join(name if when is None else f"{name} (when {when})" for name, when in node.after)
@@ -128,7 +132,7 @@ class _Drawing:
             for name, when in member.after:
                 self.add_edge(graph, (*within, name), (*within, member.name), when)
         if group.kind == "loop":
-            first, last = self.end((*within, members[0].name), 0), self.end((*within, members[-1].name), -1)
+            first, last = self.end(within, 0), self.end(within, -1)
             # Drawn forwards with the arrow reversed, so that it leaves the members in their order.
             back = {"dir": "back", "style": "dashed", "color": KINDS["loop"][0], "weight": "0"}
             graph.edge(self.ids[first], self.ids[last], **back)
@@ -209,14 +213,12 @@ def _font(markup: str, colour: str = MUTED, face: str = "Arial") -> str:
     return f'<font face="{face}" point-size="10" color="{colour}">{markup}</font>'
 
 
-# A `graphviz.Digraph` that draws by `dot`, by pygraphviz where that is missing or fails, or else as text.
-
 HINT = 'For a picture, install Graphviz or run: pip install "microcrew[plot]"'
 _one_layout_at_a_time = threading.Lock()  # the Graphviz library keeps global state
 
 
 class Picture(graphviz.Digraph):  # type: ignore[misc]
-    """`outline` is the same graph as text."""
+    """It is drawn by `dot`, or by pygraphviz where that is missing or fails. `outline` is the same graph as text."""
 
     outline = ""
 

@@ -16,7 +16,7 @@ from markupsafe import Markup
 from microcrew import events
 from microcrew._attachments import Attachment
 from microcrew._core.trace import Trace
-from microcrew._messages import Message, ModelRequest, NodePath, Reply, Usage, address, label
+from microcrew._messages import ZERO_USAGE, Message, ModelRequest, NodePath, Reply, Usage, address, label
 from microcrew._models import local
 from microcrew._models.conversation import as_text_protocol
 from microcrew._models.providers import LOCAL
@@ -24,22 +24,22 @@ from microcrew._values import as_text, clip
 from microcrew.errors import ConfigError
 from microcrew.views import pages
 from microcrew.views.pages import Seen
-from microcrew.views.plot import LARGE, measure, outline, picture_of
-from microcrew.views.progress import Address, Progress, walk
+from microcrew.views.plot import LARGE, graph_as_text, measure, picture_of
+from microcrew.views.progress import Address, Progress, is_for_summary, walk
 from microcrew.views.timeline import Row, Span, in_trouble, rows_of
-from microcrew.views.words import count, dotted, readable, spent, totals, trouble
+from microcrew.views.words import count, dotted, readable, spent, trouble
 
-MAX_WEIGHT = 8000  # of a graph that is drawn; the layout of a heavier one can take minutes
-MAX_ROWS = 1000  # of rounds, items and calls
-MAX_TROUBLED = 300  # rows that are kept for a failure or a question
-MAX_FINDINGS, MAX_PLACES = 5, 3  # errors at the top, and links for each
+MAX_WEIGHT = 8000  # The layout of a heavier graph can take minutes.
+MAX_ROWS = 1000  # Of rounds, items and calls.
+MAX_TROUBLED = 300  # So many rows are kept for a failure or a question.
+MAX_FINDINGS, MAX_PLACES = 5, 3  # So many errors stand at the top, each with so many links.
 
 
-def write_report(trace: Trace, path: str | os.PathLike[str]) -> pathlib.Path:
-    """The trace may come from a store, and may break off where its process was killed."""
+def write_report(trace: Trace, path: str | os.PathLike[str], in_all: Usage = ZERO_USAGE) -> pathlib.Path:
+    """The trace is of one attempt, and may break off where that was killed. `in_all` is what all attempts spent."""
     progress = Progress(trace.events)
     rows = rows_of(trace.events, progress)
-    findings = findings_of(rows)
+    stopped_by, findings = findings_of(rows, progress.end.error if progress.end else "")
     shares = shares_of(rows, {place for place, node in walk(progress.graph) if node.members})
     linked = [row for finding in findings[:MAX_FINDINGS] for row in finding.rows[:MAX_PLACES]]
     kept = _rows_to_keep(rows, linked + [share.slowest for share in shares])
@@ -47,21 +47,22 @@ def write_report(trace: Trace, path: str | os.PathLike[str]) -> pathlib.Path:
     began = start.time if start else 0.0
     page = pages.render(
         "report.html",
-        name=progress.graph.name,
+        progress=progress,
         start=start,
-        end=progress.end,
-        totals=totals(progress.end) if progress.end else "",
+        in_all=in_all,
+        usage=progress.end.usage if progress.end else sum((share.usage for share in shares), Usage()),
         when=time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(began)),
         seconds=max((event.time - began for event in trace.events), default=0.0) or 1e-3,
+        stopped_by=stopped_by,
         findings=findings[:MAX_FINDINGS],
         other_errors=len(findings[MAX_FINDINGS:]),
         max_places=MAX_PLACES,
+        causes=[finding.rows[0] for finding in findings[:MAX_FINDINGS] if finding.rows[0].status == "failed"],
         asked={event.question.id: row for row in kept for event in row.own if isinstance(event, events.Asked)},
-        unexplained=progress.end and not explains(findings, progress.end.error),
         by_time=sorted(shares, key=lambda share: -share.seconds),
         by_money=by_money(shares),
         graph=_graph(progress, kept),
-        outline=outline(progress.graph, progress),
+        graph_as_text=graph_as_text(progress.graph, progress),
         rows=[row for row in rows if not row.parent],
         kept=kept,
         seen=Seen(),
@@ -74,32 +75,33 @@ def write_report(trace: Trace, path: str | os.PathLike[str]) -> pathlib.Path:
 
 
 def _rows_to_keep(rows: list[Row], linked: list[Row]) -> set[Row]:
-    """Rounds, items and calls are kept whole: those linked to, those in trouble, the last, and then the first."""
-    units: dict[NodePath, list[Row]] = defaultdict(list)
+    """Parts are kept whole: those linked to, those in trouble, the last, and then the first."""
+    parts: dict[NodePath, list[Row]] = defaultdict(list)
     for row in rows:
-        units[_unit_of(row)].append(row)
-    kept = set(units[()])
+        parts[_part_of(row)].append(row)
+    kept = set(parts[()])
     limit = len(kept) + MAX_ROWS
 
     def keep(row: Row) -> None:
         for outer in row.lineage:
             if outer not in kept:
-                kept.update(units[_unit_of(outer)])
+                part = parts[_part_of(outer)]
+                kept.update([outer], part[: MAX_ROWS // 2], part[-MAX_ROWS // 2 :])
 
     for row in linked:
         keep(row)
-    troubled = in_trouble(rows)
-    for row in (*troubled[:MAX_TROUBLED], *rows[-10:], *sorted(rows, key=lambda row: _unit_of(row)[-1:])):
+    for row in (*in_trouble(rows)[:MAX_TROUBLED], *rows[-10:], *sorted(rows, key=lambda row: _part_of(row)[-1:])):
         if len(kept) >= limit:
             break
         keep(row)
     return kept
 
 
-def _unit_of(row: Row) -> NodePath:
-    """The innermost round, item or call that a row is in."""
-    numbered = [length for length, part in enumerate(row.path, 1) if isinstance(part, int)]
-    return row.path[: max(numbered, default=0)]
+def _part_of(row: Row) -> NodePath:
+    """The innermost item that a row is in, with all of its rounds and calls. Outside a map, its round or call."""
+    numbered = [outer for outer in row.lineage if outer.unit]
+    items = [outer for outer in numbered if outer.unit == "item"]
+    return next((outer.path[:-1] for outer in (*reversed(items), *numbered)), ())
 
 
 def _graph(progress: Progress, rows: set[Row]) -> str:
@@ -121,7 +123,7 @@ def _graph(progress: Progress, rows: set[Row]) -> str:
 
 # What a report says first: what went wrong and where, and which nodes took the time and the money.
 
-FATAL, NODE, TOOL = range(3)  # what failed: the run, or only a node or a tool call
+FATAL, NODE, ANSWER, TOOL = range(4)  # What went wrong: the run, or only a node, an answer or a tool call.
 
 
 @dataclass
@@ -130,7 +132,7 @@ class Finding:
 
     title: str
     text: str
-    level: int  # FATAL, NODE or TOOL
+    level: int
     rows: list[Row] = field(default_factory=list)
 
     @property
@@ -155,8 +157,8 @@ class Share:
         return self.working + self.limited + self.asking
 
 
-def findings_of(rows: list[Row]) -> list[Finding]:
-    """The gravest come first, and of those the commonest."""
+def findings_of(rows: list[Row], error: str) -> tuple[str, list[Finding]]:
+    """The run's own error, such as a budget's, and the nodes' errors: the gravest first, and of those the commonest."""
     found: dict[tuple[str, str, int], Finding] = {}
 
     def note(row: Row, title: str, text: str, level: int) -> None:
@@ -164,17 +166,20 @@ def findings_of(rows: list[Row]) -> list[Finding]:
 
     for row in rows:
         name = row.path[-1]
-        if row.end and row.status == "failed" and not _only_passes_on(row):
-            fatal = all(outer.status == "failed" for outer in row.lineage)
+        if row.end and row.status == "failed" and _is_to_blame(row, row.end.error):
+            # A group's error names the members that made it fail, so one that names none has outlived this failure.
+            fatal = all(outer.end and " failed: " in outer.end.error for outer in row.lineage[:-1])
             note(row, f"{name} failed", row.end.error, FATAL if fatal else NODE)
+        if row.status == "cut short":
+            why = "Its condition was not met in any round." if row.kind == "loop" else "It was made to answer early."
+            note(row, f"{name} was cut short", why, ANSWER)
         for call in row.failed_tools:
             note(row, f"{name}'s call of {call.name} failed", call.result, TOOL)
-    return sorted(found.values(), key=lambda finding: (finding.level, -len(finding.rows)))
-
-
-def explains(findings: list[Finding], error: str) -> bool:
-    """Whether a run's error is no more than its nodes' errors. That of a budget or a store is its own."""
-    return not error or any(finding.fatal and finding.text[:80] in error for finding in findings)
+    findings = sorted(found.values(), key=lambda finding: (finding.level, -len(finding.rows)))
+    first_line = error.partition("\n")[0]
+    if any(finding.fatal and finding.text.partition("\n")[0][:80] in first_line for finding in findings):
+        return "", findings
+    return first_line if findings and findings[0].fatal else error, findings
 
 
 def by_money(shares: list[Share]) -> list[Share]:
@@ -191,9 +196,11 @@ def shares_of(rows: list[Row], groups: set[Address]) -> list[Share]:
     return [_share(" / ".join(place), own) for place, own in by_node.items()]
 
 
-def _only_passes_on(row: Row) -> bool:
-    """A group fails when a member does. An agent outlives the nodes that it calls, so its error is its own."""
-    return any(child.status == "failed" and child.unit != "call" for child in row.children)
+def _is_to_blame(row: Row, error: str) -> bool:
+    """Not if the whole group was stopped, as by a budget. Nor if it is a group, which fails when a member does."""
+    if any(outer.end and outer.end.error.startswith(error) for outer in row.lineage[:-1]):
+        return False
+    return not any(child.status == "failed" and child.unit != "call" for child in row.children)
 
 
 def _share(name: str, rows: list[Row]) -> Share:
@@ -240,12 +247,17 @@ def value_block(title: str, value: Any, kind: str = "plain") -> Block:
 
 
 def transcript(row: Row) -> Iterator[Block]:
-    own, is_agent = row.own, row.kind == "agent"
-    replies = [event.reply for event in own if isinstance(event, events.ModelFinished)]
+    is_agent = row.kind == "agent"
+    replies = [event.reply for event in row.own if isinstance(event, events.ModelFinished) and event.path == row.path]
     call = sent = ModelRequest((), ())
     requests, reply = 0, Reply(Message("assistant"))
-    for event in own:
+    call_ids: set[str] = set()
+    shortened = ""
+    for event in row.own:
         match event:
+            case events.ModelStarted() if is_for_summary(event):
+                yield Block("Request for a summary", event.model, "request")
+                yield from map(_message_block, event.messages)
             case events.ModelStarted():
                 before = replace(sent, messages=(*sent.messages, reply.message))
                 if not is_agent and event.messages and event.messages[0].role != "assistant":
@@ -254,18 +266,23 @@ def transcript(row: Row) -> Iterator[Block]:
                 reply = replies[requests] if requests < len(replies) else reply
                 sent = _as_sent(call, reply)
                 requests += 1
-                yield from _request(
-                    requests, dotted(event.model, "" if sent == call else "text protocol"), sent, before
-                )
+                facts = dotted(event.model, "" if sent == call else "text protocol")
+                yield from _request(requests, facts, sent, before, shortened)
+            case events.ModelFinished() if event.reply.room:
+                yield Block("refused", "The request was too large for the model's window.", "wait")
             case events.ModelFinished():
                 if event.reply.message.reasoning:
                     yield Block("reasoning", event.reply.message.reasoning)
-                title = dotted(_marked("reply", event.reused), spent(event.reply.usage))
+                title = dotted(
+                    _marked("summary" if is_for_summary(event) else "reply", event.reused), spent(event.reply.usage)
+                )
                 yield Block(title, _said(event.reply.message), "model")
                 if event.reply.problem:
                     yield Block("unusable reply", event.reply.problem, "wait")
             case events.ToolStarted():
-                yield value_block(f"call: {event.name}", event.arguments, "tool")
+                title = "edited call" if event.call_id in call_ids else "call"
+                call_ids.add(event.call_id)
+                yield value_block(f"{title}: {event.name}", event.arguments, "tool")
             case events.ToolFinished():
                 outcome, kind = ("failed", "failed") if event.failed else ("result", "tool")
                 title = _marked(f"{outcome}: {event.name}", event.reused)
@@ -273,7 +290,7 @@ def transcript(row: Row) -> Iterator[Block]:
             case events.StepFinished() if is_agent:
                 yield Block(_marked("check", event.reused), "The answer was checked.", "tool")
             case events.Asked():
-                yield Block("question", event.question.text, "person")
+                yield Block("call in doubt" if event.question.in_doubt else "question", event.question.text, "person")
             case events.RoundFinished():
                 yield Block(f"round {event.round}", f"The condition was {'met' if event.satisfied else 'not met'}.")
             case events.NodeFinished():
@@ -284,6 +301,10 @@ def transcript(row: Row) -> Iterator[Block]:
                     yield value_block("output", event.output, "done")
             case events.Notice():
                 yield Block("notice", event.text, "wait")
+                if event.text.startswith("Made room"):
+                    shortened = ", as shortened to make room"
+            case events.Compacted():
+                yield Block("The session's earlier turns, from now on", inside=list(map(_message_block, event.history)))
             case _ if trouble(event):
                 yield Block(event.kind.replace("_", " "), trouble(event), "wait")
 
@@ -294,22 +315,26 @@ def _as_sent(call: ModelRequest, reply: Reply) -> ModelRequest:
     return local.as_sent(call) if reply.model.split(":")[0] == LOCAL.name else as_text_protocol(call)
 
 
-def _request(number: int, facts: str, call: ModelRequest, before: ModelRequest) -> Iterator[Block]:
+def _request(number: int, facts: str, call: ModelRequest, before: ModelRequest, shortened: str) -> Iterator[Block]:
     """What a request adds to the conversation so far, so that the page grows only linearly with it."""
     known = 0
     for new, old in zip(call.messages, before.messages, strict=False):
         if new is not old and (new.role, _said(new)) != (old.role, _said(old)):
             break
         known += 1
-    begins = f"begins with the first {count(known, 'message')} above" if known else ""
+    begins = f"begins with the first {count(known, 'message')} above{shortened}" if known else ""
     yield Block(f"Request {number}", dotted(facts, begins), "request")
     if call.tools and call.tools != before.tools:
         names = ", ".join(tool.name for tool in call.tools)
         yield Block(f"Tools offered: {names}", inside=[value_block("schemas", call.tools)])
-    blocks = [Block(new.role, _said(new), attachments=new.attachments) for new in call.messages[known:]]
+    blocks = list(map(_message_block, call.messages[known:]))
     if len(blocks) > MAX_MESSAGES:
         blocks[:-1] = [Block(f"{len(blocks) - 1} earlier messages", inside=blocks[:-1])]
     yield from blocks
+
+
+def _message_block(message: Message) -> Block:
+    return Block(message.role, _said(message), attachments=message.attachments)
 
 
 def _said(message: Message) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
@@ -12,8 +11,10 @@ from typing import Any
 from microcrew import events
 from microcrew._core.trace import EventLog
 from microcrew._messages import NodePath, Usage, address
-from microcrew.views.progress import Progress, walk
-from microcrew.views.words import item_name, trouble
+from microcrew.views.progress import Progress, is_for_summary, walk
+from microcrew.views.words import ending, item_name, trouble
+
+UNITS = {"loop": "round", "map": "item", "agent": "call"}  # What the number after a node of each kind counts.
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Row:
 
     @property
     def troubled(self) -> bool:
-        return self.status in ("failed", "paused", "waiting") or bool(self.failed_tools)
+        return self.status in ("failed", "paused", "waiting", "cut short") or bool(self.failed_tools)
 
     @property
     def usage(self) -> Usage:
@@ -86,14 +87,14 @@ class Row:
                     # A run that was stored without its answers has no other end for a question.
                     for key in unended.keys() - {"node"}:
                         end(key, event.time)
-                    begin("model", Span("model", event.model, event.time))
+                    begin("model", Span("model", "summary" if is_for_summary(event) else event.model, event.time))
                 case events.Waiting() | events.Retrying():
                     end("wait", event.time)
                     begin("wait", Span("wait", trouble(event), event.time, event.time + event.seconds))
                 case events.ModelFinished():
                     end("wait", event.time)
                     end("model", event.time)
-                case events.ToolStarted():
+                case events.ToolStarted() if f"tool {event.call_id}" not in unended:  # An edit starts it again.
                     begin(f"tool {event.call_id}", Span("tool", event.name, event.time))
                 case events.ToolFinished() if f"tool {event.call_id}" in unended:
                     if event.failed:
@@ -112,7 +113,7 @@ def rows_of(past: EventLog, progress: Progress) -> list[Row]:
     """In the order in which they began, and then the nodes that the run never reached."""
     by_path: dict[NodePath, list[Any]] = defaultdict(list)
     for event in past:
-        by_path[event.path].append(event)
+        by_path[event.path[:-1] if is_for_summary(event) else event.path].append(event)
     paths = [event.path for event in past if isinstance(event, events.NodeStarted | events.NodeFinished)]
     reached = set(map(address, paths))
     paths += [place for place, _ in walk(progress.graph) if place not in reached]
@@ -120,12 +121,12 @@ def rows_of(past: EventLog, progress: Progress) -> list[Row]:
     rows: dict[NodePath, Row] = {}
     for path in dict.fromkeys(paths):
         own = by_path[path]
-        parent = next((rows[outer] for outer in _prefixes(path) if outer in rows), None)
+        parent = rows.get(path[:-1]) or rows.get(path[:-2])  # A number may stand between the two.
         kind = kinds.get(address(path), "agent")  # the graph lacks an agent that serves as a tool
         row = rows[path] = Row(len(rows), path, kind, parent, own, "", past.latest[-1].time)
         row.end = next((event for event in reversed(own) if isinstance(event, events.NodeFinished)), None)
         if row.end:
-            row.status, row.until = "reused" if row.end.reused else row.end.status, row.end.time
+            row.status, row.until = ending(row.end), row.end.time
         elif own:
             row.status = "waiting" if progress[address(path)].asking.get(path) else "running"
         else:
@@ -133,7 +134,7 @@ def rows_of(past: EventLog, progress: Progress) -> list[Row]:
         if parent:
             parent.children.append(row)
         if len(path) > 1 and isinstance(path[-2], int):
-            row.unit = _unit(kinds.get(address(path[:-1]), "agent"))
+            row.unit = UNITS.get(kinds.get(address(path[:-1]), "agent"), "pass")
             row.item = next((event for event in by_path[path[:-1]] if isinstance(event, events.ItemFinished)), None)
     for row in rows.values():
         row.children.sort(key=lambda child: child.path[-2] if child.unit in ("item", "round") else 0)
@@ -143,11 +144,3 @@ def rows_of(past: EventLog, progress: Progress) -> list[Row]:
 def in_trouble(rows: list[Row]) -> list[Row]:
     """Those that failed come first, so that a tool which often fails can't crowd them out."""
     return sorted((row for row in rows if row.troubled), key=lambda row: row.status != "failed")
-
-
-def _prefixes(path: NodePath) -> Iterator[NodePath]:
-    return (path[:length] for length in range(len(path) - 1, 0, -1))
-
-
-def _unit(kind: str) -> str:
-    return {"loop": "round", "map": "item", "agent": "call"}.get(kind, "pass")

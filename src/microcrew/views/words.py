@@ -95,6 +95,30 @@ def totals(end: events.RunFinished) -> str:
     return dotted(duration(end.seconds), spent(end.usage), requests, saving(end.saved))
 
 
+def all_attempts(in_all: Usage, now: Usage) -> str:
+    """What a resumed run has spent in all. Nothing if its latest attempt spent all of that."""
+    if in_all.requests <= now.requests:
+        return ""
+    return f"In all attempts: {dotted(spent(in_all), count(in_all.requests, 'request'))}"
+
+
+def ending(end: events.NodeFinished) -> str:
+    """A node's status as the views show it, where an answer that was forced must not pass for a good one."""
+    if end.cut_short:
+        return "cut short"
+    return "reused" if end.reused else end.status
+
+
+def outcome(end: events.NodeFinished) -> str:
+    return end.error or ("" if end.output is None else readable(end.output)[0])
+
+
+def batch_progress(event: events.BatchWaiting) -> str:
+    counts = f"{event.done:,} of {count(event.lines, 'request')} done"
+    state, age = event.state.replace("_", " "), f"{duration(event.seconds)} old"
+    return dotted(f"Wave {event.wave}", event.model, state, counts, any_of(event.failed, "failed"), age)
+
+
 def trouble(event: events.Event) -> str:
     """What a wait, a retry or a fallback says. Nothing for any other event."""
     match event:
@@ -106,9 +130,6 @@ def trouble(event: events.Event) -> str:
         case events.FellBack():
             return f"falls back from {event.model} to {event.to}: {event.reason}"
     return ""
-
-
-# A run's inputs, items and outputs as people read them.
 
 
 def readable(value: Any, indent: int | None = None) -> tuple[str, list[Attachment]]:
