@@ -194,7 +194,8 @@ class Console:
         reused = f"{count(self._reused, 'call')} reused" if self._reused else ""
         facts = dotted(self.progress.cut_short, words.totals(end), reused)
         questions = "\n".join(f"{question.id}: {question.text}" for question in end.questions)
-        self._say(MARKS.get(end.status, "!"), (f"Run {end.status}",), facts, one_line(end.error, 300) or questions)
+        mark = "!" if end.status == "done" and self.progress.cut_short else MARKS.get(end.status, "!")
+        self._say(mark, (f"Run {end.status}",), facts, one_line(end.error, 300) or questions)
 
 
 def _works(node: Outline) -> bool:

@@ -165,9 +165,10 @@ def _how_to_resume(error: BaseException, result: Any, variables: dict[str, Any])
     """A saved notebook outlasts its kernel, and `last_result` is then None. So the line names the run as well."""
     if result is None:
         return []
+    run_id = result.run_id
     for name, value in reversed(variables.items()):
         if not name.startswith("_") and isinstance(value, Node) and getattr(value, "last_result", None) is result:
-            line = f"{name}.run(resume={name}.last_result or {result.run_id!r})"
+            line = f"{name}.run(resume={name}.last_result or {run_id!r})"
             return [f"\nWhat is done is kept. To go on:\n    {line}"]
     if isinstance(error, RunError):
         return ["\nWhat is done is kept. To go on, import sys and run it again with:\n    resume=sys.last_value.result"]

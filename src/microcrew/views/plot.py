@@ -145,11 +145,11 @@ class _Drawing:
         if self.progress:
             own = self.progress[place]
             line, fill = COLOURS[own.status]
-            if node.members:
+            if node.members and own.status != "cut short":
                 fill = "#fcfdfe"
             if own.status == "skipped":
                 style += ",dashed"
-            rows.append(_font(_text(own.caption), line))
+            rows += [_font(_text(part), line) for part in textwrap.wrap(own.caption, 44)]
         cell = '<td align="left">' if node.members else "<td>"
         cells = "".join(f"<tr>{cell}{row}</td></tr>" for row in rows)
         label = f'<<table border="0" cellspacing="0" cellpadding="1">{cells}</table>>'

@@ -1,4 +1,4 @@
-"""How far a run has got: each node over all its rounds and items, and a bar for a large map. An event costs O(1)."""
+"""How far a run has got: each node over all its rounds and items, and a bar for a large map."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ class Progress:
         self.end: events.RunFinished | None = None
         self._nodes: dict[Address, NodeProgress] = defaultdict(NodeProgress)
         self._shape = Trace()  # It gets only the events that give the graph.
-        self.batches: dict[tuple[str, int], events.BatchWaiting] = {}  # The latest news, by model and wave.
+        self.batches: dict[tuple[str, int, int], events.BatchWaiting] = {}  # The latest news of each.
         for event in past:
             self.add(event)
 
@@ -123,7 +123,7 @@ class Progress:
         elif isinstance(event, events.RunFinished):
             self.end = event
         elif isinstance(event, events.BatchWaiting):
-            self.batches[event.model, event.wave] = event
+            self.batches[event.model, event.wave, event.lines] = event
         else:
             self._nodes[address(event.path)].add(event)
 
