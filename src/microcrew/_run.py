@@ -98,7 +98,7 @@ class Run(RunOptions):
 
     crew_name: str  # Its runs and turns are stored under this.
     inputs: Inputs = None
-    resume: Result | None = None
+    resume: Result | None = None  # A run's id is taken too, and becomes `run_id`.
     rerun: Iterable[str] = ()
     session: str | None = None
     engine: str | None = None
@@ -111,6 +111,7 @@ class Run(RunOptions):
     on_event: Listener | None = None
     on_question: Callable[[Question], Any] | None = None
     on_result: Callable[[Result, HandOvers], None] | None = None
+    must_be_stored: bool = field(default=False, init=False)
     result: Result | None = field(default=None, init=False)  # Set once it has ended, also by a failure or a cancel.
 
     # The four ways to run. All come to `_run_on_loop`.
@@ -233,6 +234,10 @@ class Run(RunOptions):
         end, cause = await self._save(Ending(end, cause), writer)
         self.trace.add(end)
         self.result = Result(self.trace, self.crew_name, start, journal, cause)
+        if writer:
+            self.result._usage_in_all = writer.run._usage
+        elif self.resume:
+            self.result._usage_in_all += self.resume._usage_in_all
         if self.on_result:
             self.on_result(self.result, self.group.received)
         return replace(end, result=self.result)
@@ -313,6 +318,8 @@ class Run(RunOptions):
             value = getattr(self, name)
             if not isinstance(value, kind | None):
                 raise ConfigError(f"{name}= takes a {called}, not {type(value).__name__}.")
+        if isinstance(self.resume, str):
+            self.run_id, self.resume, self.must_be_stored = self.resume, None, True
         if not isinstance(self.resume, Result | None):
             raise ConfigError("resume= takes an earlier Result. To go on with a stored run, give its run_id=.")
         if not (isinstance(self.max_concurrency, int) and self.max_concurrency >= 1):
@@ -387,6 +394,11 @@ class Run(RunOptions):
             from microcrew._stores.migrations import read_opening
 
             kept = read_opening(writer.run.opening, is_needed=given is None and not self.resume)
+        if self.must_be_stored and not kept:
+            raise ConfigError(
+                f"Nothing is kept of the run {self.run_id!r}. Start again with its inputs, as in run({{...}}). "
+                "Only a run with a store= outlasts its process, and can be resumed by its run_id."
+            )
         is_plain = not (kept or self.resume or self.answers) and self.session is None and self.history is None
         if is_plain:
             return RunStart(dict(given or {}), salt=_new_salt())

@@ -39,7 +39,7 @@ class RunArguments(TypedDict, total=False):
     """The keyword arguments of `Crew.run`."""
 
     run_id: str | None
-    resume: Result | None
+    resume: Result | str | None
     rerun: Iterable[str]
     answers: Mapping[str, Any] | None
     session: str | None
@@ -177,7 +177,7 @@ class Crew(Group, RunsTables):
         inputs: Inputs = None,
         *,
         run_id: str | None = None,
-        resume: Result | None = None,
+        resume: Result | str | None = None,
         rerun: Iterable[str] = (),
         answers: Mapping[str, Any] | None = None,
         session: str | None = None,
@@ -192,7 +192,8 @@ class Crew(Group, RunsTables):
         Args:
             inputs: Values for the `{names}` in agents' texts. A string is short for `{"message": ...}`.
             run_id: Names the run. If the store holds it, it is resumed.
-            resume: An earlier result, whose calls are replayed wherever the request is unchanged.
+            resume: An earlier result, whose calls are replayed wherever the request is unchanged. Or a stored run's
+                id, which unlike `run_id` never starts a new run.
             rerun: Nodes whose calls are made again even so.
             answers: For a paused run, each question's answer by its id.
             session: Names a conversation, whose earlier turns the agents see.

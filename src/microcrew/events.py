@@ -74,7 +74,7 @@ class NodeFinished(Event):
     seconds: float = 0.0
     usage: Usage = field(default_factory=Usage)
     reused: bool = False
-    cut_short: bool = False  # An agent was made to answer before it had finished with its tools.
+    cut_short: bool = False  # An agent was made to answer early, or a loop ended with its condition unmet.
 
 
 @dataclass(frozen=True)

@@ -140,6 +140,8 @@ class Loop(Group):
             scope.emit(RoundFinished, number, satisfied)
             if satisfied:
                 break
+        else:
+            scope.context.totals[scope.path].cut_short = bool(self.until)
         return Output(final, history)
 
     def validate_inputs(self, inputs: Mapping[str, Any], incoming: int, deps: Mapping[str, Any]) -> None:
@@ -193,7 +195,12 @@ class Map(Group):
         outputs = [None if isinstance(end, Stopped) else end for end in ends]
 
         stops = [end for end in ends if isinstance(end, Stopped)]
-        if all_items.may_fail is None or all_items.is_hopeless(stops) or scope.context.halted:
+        halted = scope.context.halted
+        own = [stop for stop in stops if all(error is not halted for _, error in stop.failures)]
+        is_fatal = all_items.may_fail is None or all_items.is_hopeless(own)
+        if halted and len(own) < len(stops):  # The run was stopped, as by its budget, which is no item's fault.
+            raise_if_stopped([Stopped([((), halted)]), *(own if is_fatal else ())], outputs)
+        if is_fatal or halted:
             raise_if_stopped(stops, outputs)
         if any(stop.status == "paused" for stop in stops):
             raise Stopped((), outputs)

@@ -51,6 +51,7 @@ class Result:
         self.error: str = end.error
         self.questions: list[Question] = list(end.questions)
         self._output, self._trace, self._cause = end.output, trace, cause
+        self._usage_in_all = end.usage  # A resumed run adds what its earlier attempts spent.
         self._crew_name, self._start, self._journal = crew_name, start, journal  # what `resume=` needs
 
     @property
@@ -90,7 +91,7 @@ class Result:
     def _repr_html_(self) -> str:
         from microcrew.views.notebook import result_html
 
-        return result_html(self._trace)
+        return result_html(self._trace, self._usage_in_all)
 
     if not TYPE_CHECKING:  # A type checker would take any attribute for granted.
 
@@ -107,7 +108,7 @@ class Result:
         """Write the whole run as one self-contained HTML page, and return its path."""
         from microcrew.views.report import write_report
 
-        return write_report(self._trace, path)
+        return write_report(self._trace, path, self._usage_in_all)
 
     def _explanation(self) -> str:
         if self.status == "paused":

@@ -26,9 +26,8 @@ class KnownRows(NamedTuple):
 
         def digests(row: Mapping[Any, Any]) -> str:
             cells = filled_cells(row)
-            return "".join(
-                hasher(content_of(cells.get(name), name_object)).hexdigest()[:WIDTH] for name in self.columns
-            )
+            contents = (content_of(cells.get(column), name_object) for column in self.columns)
+            return "".join(hasher(content).hexdigest()[:WIDTH] for content in contents)
 
         def what_is_left(row: str) -> str:
             return "".join(row[start : start + WIDTH] for start in kept)

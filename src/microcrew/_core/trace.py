@@ -59,7 +59,7 @@ class NodeResult(Generic[OutputT]):
     rounds: int = field(default=0, repr=False)
     satisfied: bool = field(default=False, repr=False)  # False if it reached `max_rounds`
     failures: list[ItemFailure] = field(default_factory=list, repr=False)
-    cut_short: bool = field(default=False, repr=False)  # True if an agent's answer was forced by `max_rounds`.
+    cut_short: bool = field(default=False, repr=False)  # True if `max_rounds` forced an agent's or a loop's end.
 
 
 class Trace:

@@ -160,7 +160,8 @@ def report(args: argparse.Namespace) -> None:
 
     with _existing_store(args) as store:
         trace = Trace(store.events(args.run_id))
-    give(args, str(write_report(trace, args.output)))
+        (run,) = store.runs(run_id=args.run_id)
+    give(args, str(write_report(trace, args.output, run.usage)))
 
 
 def _existing_store(args: argparse.Namespace) -> Store:
