@@ -21,7 +21,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import BaseModel, SecretStr
 
-from microcrew import Agent, ConfigError, Crew, GraphError, Human, Input, Map, RunError, Store, step, tool
+from microcrew import Agent, ConfigError, Crew, GraphError, Human, Input, Loop, Map, RunError, Store, step, tool
 from microcrew.testing import ScriptedLLM, call
 
 
@@ -179,6 +179,16 @@ def test_rows_stay_the_same_while_a_column_goes_and_comes_back(tmp_path):
     for table in (rows, without[3:], [*without, {"name": "Cy"}], [*rows, {"name": "Cy", "seats": 5}]):
         crew.run({"rows": table}, run_id="one")
     assert sorted(sent) == ["Ada", "Ada", "Ada", "Bob", "Cy"]
+
+
+def test_a_row_that_has_lost_a_column_is_still_shown_its_earlier_rounds():
+    llm = ScriptedLLM(["First draft.", "Second draft."])
+    with quiet(llm=llm) as crew, Loop(max_rounds=1) as loop, Map(over="rows"):
+        Agent("Writer", "", "Write to {item.name}.")
+    first = crew.run({"rows": [{"name": "Ada", "city": "Oslo"}]})
+    loop.max_rounds = 2
+    assert crew.run({"rows": [{"name": "Ada"}]}, resume=first).output == ["Second draft."]
+    assert "First draft." in llm.requests[1].prompt
 
 
 def test_a_step_that_may_read_a_new_column_runs_again():

@@ -81,6 +81,12 @@ def test_a_cap_that_the_credit_cannot_cover_is_lowered(at, said, credit, caps):
     assert [request.get("max_tokens") for request in service.requests] == caps
 
 
+def test_a_lasting_refusal_that_names_the_cap_ends_the_run(at):
+    service = at("anthropic")
+    result = service.run(lambda body: error(400, "max_tokens: this value is not allowed"))
+    assert "not allowed" in result.error and len(service.requests) < 10
+
+
 def test_too_many_scanned_pages_are_blamed_for_their_number(at):
     service, scan = at("groq"), Attachment(pdf(*[None] * 4))
     result = service.run(task="Read {scan}", inputs={"scan": scan}, llm=service.llm("qwen/qwen3"))

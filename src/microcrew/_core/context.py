@@ -41,6 +41,7 @@ from microcrew.events import Emit, Event, RunFinished, Status
 from microcrew.tools import Attempt
 
 if TYPE_CHECKING:
+    from microcrew._core.rows import KnownRows
     from microcrew._schemas import OutputType
 
 T = TypeVar("T")
@@ -134,7 +135,7 @@ class RunContext:
         self.totals: dict[NodePath, NodeTotals] = {(): NodeTotals(self.now())}
         self._answers = dict(options.answers)
         self._tool_slots = asyncio.Semaphore(TOOLS_PER_SLOT * options.max_concurrency)
-        self._columns: dict[NodePath, list[str]] = {}  # For each map, the columns that identify a row.
+        self._last_round: dict[NodePath, KnownRows] = {}  # The table of each map in a loop.
         # The tool calls that timed out, by node: each one's id by what was asked for, and each one by its id.
         self._timed_out: dict[NodePath, dict[str, str]] = {}
         self._overdue: dict[NodePath, dict[str, Attempt]] = {}
@@ -194,8 +195,8 @@ class RunContext:
 
         name, in_any_round = f"columns {digest(scope.key_path)}", address(scope.key_path)
         noted = await self.read_note(name)
-        columns = self._columns.get(in_any_round) or (older and older.columns(over)) or []
-        first_key, *known = noted or (key, columns, [], [])
+        unnoted = self._last_round.get(in_any_round) or KnownRows((older and older.columns(over)) or [], [], [])
+        first_key, *known = noted or [key, *unnoted]
         if first_key != key:
             raise ConfigError(
                 f"This table was first run with key={first_key or None!r}. With another key its rows would be taken "
@@ -204,10 +205,12 @@ class RunContext:
         table = KnownRows(*known).updated(items, name_object)
         if [key, *table] != noted:
             self.write_note(name, [key, *table])
-        self._columns[in_any_round] = table.columns
+        table = table._replace(rows=table.rows[: len(items)])
+        if in_any_round != scope.key_path:
+            self._last_round[in_any_round] = table
         if older:
             return [older.row(item, table.columns) for item in items]
-        return [hasher(row).hexdigest() for row in table.rows[: len(items)]]
+        return [hasher(row).hexdigest() for row in table.rows]
 
     async def wait_for_end(self, work: Awaitable[T]) -> tuple[Status, T | None, str]:
         """How some work ended, its value, and its error."""

@@ -326,9 +326,9 @@ class OutputLimit:
         if lower > max(self._too_few, SLACK):
             self.tokens = lower
             return True
-        if self._too_few or failure.kind == "output_limit" or self.tokens == self._usual:
+        if self._too_few or failure.kind != "overflow" or self.tokens == self._usual:
             return False
-        self.tokens = self._usual  # a remembered cap leaves no room for this prompt
+        self.tokens = self._usual  # A remembered cap leaves no room for this prompt.
         return True
 
     def _lower(self, failure: Failure) -> int | None:
