@@ -285,10 +285,11 @@ def test_a_budget_holds_back_what_it_has_no_room_for(server, budget):
     assert sum(server.sizes) == table.usage.requests == 30
 
 
-def test_a_budget_with_room_for_all_costs_only_a_first_small_wave(server):
-    """At the longest reply that the model could write, it has room for 12 requests at a time."""
-    table = one_agent(server.llm(price=(0.1, 1)), budget=Budget(dollars=0.1)).each(rows(200))
-    assert (outputs(table), len(server.sizes)) == (answers(200), 2)
+@pytest.mark.parametrize(("max_tokens", "largest_wave"), [(None, 12), (200, 60)])
+def test_a_wave_is_as_large_as_the_longest_replies_that_the_budget_covers(server, max_tokens, largest_wave):
+    table = one_agent(server.llm(price=(0.1, 1), max_tokens=max_tokens), budget=Budget(dollars=0.1)).each(rows(60))
+    assert outputs(table) == answers(60)
+    assert max(server.sizes) == pytest.approx(largest_wave, abs=1)
 
 
 def test_a_run_inside_a_tool_may_wait_for_the_budget_that_a_batch_has_set_aside(server):

@@ -64,15 +64,6 @@ class Spending:
             self._release(most)
             raise
 
-    async def wait_for_room(self) -> None:
-        """Return when `admit` would not wait for this budget, so that a request can be estimated only then."""
-        while True:
-            with self._lock:
-                room = self._room()
-            if not room:
-                return
-            await self._counted(room)
-
     async def _counted(self, wait: Awaitable[None]) -> None:
         with self._lock:
             self.waiting += 1

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import json
-import math
 import tempfile
-from collections import Counter
 from collections.abc import Awaitable, Coroutine
 from dataclasses import dataclass, field
 from typing import IO, Any, TypeVar, cast
 
-from microcrew._core.budget import Cost, Spending
+from microcrew._core.budget import Spending
 from microcrew._core.calls import AskModel, Call
 from microcrew._core.context import Ending, RunContext, RunOptions
 from microcrew._core.journal import Journal, Key
 from microcrew._core.scheduler import Scope, Slot, Slots
-from microcrew._messages import Reply, address
 from microcrew._models import batch as batch_api
 from microcrew._models.batch import Batch, Batches, Result, Service, service_for
 from microcrew._models.client import ModelClient
@@ -30,7 +27,6 @@ T = TypeVar("T")
 MAX_WAITING = 10_000  # While so many requests wait, a map starts no more items. This bounds a run's memory.
 LONG_RUN = 20_000  # Past so many recorded calls, which take memory too, only half as many may wait.
 QUIET = 0.02  # A wave goes once the run has been found idle three times in a row, so many seconds apart.
-SAMPLE = 10  # After so many replies to like requests, a budget expects at most twice the longest of them.
 
 
 @dataclass(eq=False)
@@ -64,8 +60,6 @@ class BatchContext(RunContext):
         self._drafts: list[Pending] = []
         self._calls: dict[int, BatchedCall] = {}
         self._performed = 0
-        self._replies: Counter[object] = Counter()  # By the kind of request, how many there were, and the longest.
-        self._longest: Counter[object] = Counter()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def run(self) -> Ending:
@@ -97,21 +91,6 @@ class BatchContext(RunContext):
         batched = self._calls[id(call)]
         batched.call_id = self._call_id(key)
         return cast(Awaitable[T], self.client.request(call.llm, call, self.emitter(call.path), batched))
-
-    async def _ask_model(self, call: AskModel, key: Key) -> Reply:
-        await self.spending.wait_for_room()  # The replies that come meanwhile make for a closer estimate.
-        reply = await super()._ask_model(call, key)
-        if written := reply.usage.output_tokens:
-            self._replies[_kind(call)] += 1
-            self._longest[_kind(call)] = max(self._longest[_kind(call)], written)
-        return reply
-
-    def max_cost(self, call: AskModel) -> Cost:
-        """With room set aside for the longest reply that a model can write, a wave would hold only a few requests."""
-        if self._replies[_kind(call)] < SAMPLE or not self.client.endpoints(call.llm)[0].llm.batch:
-            return super().max_cost(call)
-        expected = math.ceil(2 * self._longest[_kind(call)] / 100) * 100
-        return Cost(*self.client.max_cost(call.llm, call, self.spending.counts_dollars, expected))
 
     def count_lending(self, change: int) -> None:
         self.lending += change
@@ -173,11 +152,6 @@ class BatchContext(RunContext):
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks = [*(task for task in self._tasks if not task.done()), asyncio.create_task(work)]
-
-
-def _kind(call: AskModel) -> object:
-    """One agent's requests at one point of their conversations get replies of like length."""
-    return address(call.path), len(call.messages)
 
 
 def _takes(pending: Pending, endpoint: Endpoint, size: int) -> bool:

@@ -71,11 +71,11 @@ class ModelClient:
             for endpoint in usable if priced else ():
                 endpoint.prices.check()
 
-    def max_cost(self, llm: LLMLike, request: ModelRequest, priced: bool, cap: float = math.inf) -> tuple[int, float]:
-        """The most tokens and dollars that a request is likely to cost, if its reply has no more tokens than `cap`."""
+    def max_cost(self, llm: LLMLike, request: ModelRequest, priced: bool) -> tuple[int, float]:
+        """The most tokens and dollars that a request is likely to cost."""
         read = math.ceil(size(request.messages, request.tools) / 2000) * 1000  # A token is rarely under two bytes.
         endpoints = [endpoint for endpoint in self.endpoints(llm) if not endpoint.problem]
-        written = int(min(cap, max(endpoint.llm.max_tokens or LARGE_MAX_TOKENS for endpoint in endpoints)))
+        written = max(endpoint.llm.max_tokens or LARGE_MAX_TOKENS for endpoint in endpoints)
         usages = [Usage(read, written, 1), Usage(read + written, 0, 1)] if priced else []
         shares = {endpoint: BATCH_PRICE if endpoint.llm.batch else 1 for endpoint in endpoints}
         costs = [(one.prices.charged(usage).cost or 0.0) * shares[one] for one in endpoints for usage in usages]
