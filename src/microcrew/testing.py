@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import bisect
+import atexit
 import difflib
 import inspect
 import json
@@ -96,6 +96,8 @@ def _queued(replies: Any) -> Any:
 # `RecordedLLM`: a real model's replies, kept in a file and replayed.
 
 FORMAT = 1
+ENDING = "\n]}\n"
+LARGE_FILE = 50_000  # bytes
 AGAIN = "To record it anew, run with MICROCREW_RECORD=1."
 
 
@@ -119,6 +121,14 @@ class RecordedLLM(InProcessLLM):
         self._exchanges: dict[str, list[Exchange]] = defaultdict(list)
         for exchange in () if self.recording else _read(self.path):
             self._exchanges[digest(exchange.request)].append(exchange)
+        self._take = os.urandom(8).hex() if self.recording else digest(self.path.read_bytes().decode())
+        self._size = 0  # Of the file, as this model has left it.
+        if self.recording:
+            atexit.register(self._finish)
+
+    def identity(self) -> str:
+        """Each recording is another model to a store, which would otherwise answer requests that it has to hold."""
+        return super().identity() + self._take
 
     async def reply(self, request: ModelRequest) -> Reply:
         if not self.recording:
@@ -128,13 +138,31 @@ class RecordedLLM(InProcessLLM):
         return reply
 
     def _record(self, request: ModelRequest, reply: Reply) -> None:
-        """In the order of the nodes' paths, not of the replies, so that the same run gives the same file."""
+        """A large file is only added to, and is put in order when the process ends."""
         entry = {"at": label(request.path), "request": _request_json(request), "reply": _reply_json(reply)}
         place = [part if isinstance(part, str) else f"{part:012}" for part in request.path]
         with self._lock:
-            bisect.insort(self._written, (place, _as_text(entry)), key=lambda written: written[0])
-            entries = ",\n".join(text for _, text in self._written)
-            write_whole(self.path, f'{{"format": {FORMAT}, "exchanges": [\n{entries}\n]}}\n')
+            self._written.append((place, _as_text(entry)))
+            if self._size < LARGE_FILE or not self._is_as_left():
+                self._write_in_order()
+                return
+            with self.path.open("r+b") as file:
+                file.seek(-len(ENDING), os.SEEK_END)
+                file.write(f",\n{self._written[-1][1]}{ENDING}".encode())
+                self._size = file.tell()
+
+    def _write_in_order(self) -> None:
+        """That of the nodes' paths, not of the replies, so that the same run gives the same file."""
+        entries = ",\n".join(text for _, text in sorted(self._written, key=lambda written: written[0]))
+        write_whole(self.path, f'{{"format": {FORMAT}, "exchanges": [\n{entries}{ENDING}')
+        self._size = self.path.stat().st_size
+
+    def _is_as_left(self) -> bool:
+        return self.path.exists() and self.path.stat().st_size == self._size
+
+    def _finish(self) -> None:
+        if self._size >= LARGE_FILE and self._is_as_left():
+            self._write_in_order()
 
     def _replay(self, request: ModelRequest) -> Reply:
         asked, at = _request_json(request), label(request.path)

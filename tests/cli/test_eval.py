@@ -96,3 +96,68 @@ def test_a_mistake_is_refused_before_any_call(cli, server, flags, cause):
     end = cli(*EVAL, *flags.split())
     assert (end.code, end.out, server.requests) == (2, "", [])
     assert cause in end.err
+
+
+def test_an_outage_fails_and_becomes_no_baseline(cli, server):
+    server.reply = lambda _: error(400, "Try later")
+    end = cli(*EVAL, "--store", "runs.db")
+    assert (end.code, "4 of the cases could not be run" in end.out) == (1, True)
+    server.reply = reply
+    end = cli(*EVAL, "--store", "runs.db")
+    assert (end.code, "earlier" in end.out) == (0, False)
+
+
+def test_several_models_are_set_side_by_side(cli, server):
+    server.reply = lambda request: reply(request).upper() if request["model"] == "loud" else reply(request)
+    models = ("--llm", "groq:soft", "--llm", "groq:loud")
+    head, soft, loud = cli(*EVAL, *models).out.splitlines()
+    assert all(title in head for title in ("SCORE", "INTERVAL", "COST", "TIME"))
+    assert (soft.split()[:5], loud.split()[1]) == (["groq:soft", "50.0%", "15%", "to", "85%"], "75.0%")
+    assert "2 fixed · 1 broken" in loud
+    end = cli(*EVAL, *models, "--json", "--at-least", "0.6")
+    assert (end.code, json.loads(end.out)["models"]["groq:loud"]["score"]) == (1, 0.75)
+
+
+COMMENTED = """# Our crew.
+name: shouting
+agents:
+  - &first
+    name: Shouter  # It has one job.
+    task_description: "Say {word}"
+  - <<: *first
+    name: Spare
+    enabled: false
+"""
+IMPROVE = ("improve", "crew.yaml", "cases.csv", "--budget", "requests=300")
+
+
+@pytest.fixture
+def improvable(server):
+    Path("crew.yaml").write_text(COMMENTED)
+    Path("cases.csv").write_text("word,expected\n" + "".join(f"w{n},W{n}\n" for n in range(9)))
+    server.reply = lambda request: "Be loud.\nShout {word}" if "went wrong" in request.prompt else reply(request)
+
+
+def test_improve_shows_a_diff_and_writes_the_yaml_with_its_comments(cli, improvable):
+    end = cli(*IMPROVE, "--save", "crew.yaml", "-o", "page.html")
+    assert (end.code, "- Say {word}\n+ Be loud.\n+ Shout {word}" in end.out) == (0, True)
+    written = COMMENTED.replace('"Say {word}"', "|-\n      Be loud.\n      Shout {word}")
+    assert Path("crew.yaml").read_text() == written + '    task_description: "Say {word}"\n'
+    assert cli(*EVAL, "--at-least", "1").code == 0
+
+
+def test_improve_writes_examples_that_the_crew_then_has(cli, server, improvable):
+    server.reply = lambda request: reply(request).upper() if len(request["messages"]) > 1 else reply(request)
+    found = json.loads(cli(*IMPROVE, "--save", "crew.yaml", "--json").out)
+    assert (found["before"]["score"], found["after"]["score"], list(found["changes"]["Shouter"])) == (
+        0,
+        1,
+        ["examples"],
+    )
+    assert cli(*EVAL, "--at-least", "1").code == 0
+
+
+@pytest.mark.parametrize(("flags", "cause"), [(IMPROVE[:3], "--budget"), ((*IMPROVE, "--save", "cases.csv"), ".json")])
+def test_a_mistake_in_improve_is_refused_before_any_call(cli, server, improvable, flags, cause):
+    end = cli(*flags)
+    assert (end.code, cause in end.err, server.requests) == (2, True, [])

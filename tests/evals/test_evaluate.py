@@ -3,10 +3,13 @@ import enum
 import json
 import os
 import signal
+from dataclasses import dataclass
 from datetime import date
+from typing import Literal
 
 import pytest
 from pydantic import BaseModel
+from typing_extensions import TypedDict
 
 from microcrew import (
     Agent,
@@ -90,6 +93,7 @@ def test_an_agent_is_evaluated_alone_with_its_crews_model_and_no_crew_is_changed
 
 class Colour(enum.Enum):
     RED = "red"
+    BLUE = "blue"
 
 
 class Point(BaseModel):
@@ -103,7 +107,7 @@ class Point(BaseModel):
         (int, "3", "3", "4"),
         (float, "0.5", ".50", 1),
         (bool, "true", "TRUE", "no"),
-        (Colour, "red", "red", ""),
+        (Colour, "red", "red", "blue"),
         (date, '"2026-01-02"', "2026-01-02", "2026-01-03"),
         (Point, '{"x": 1}', '{"x":1}', {"x": 2}),
         (list[Point], '[{"x": 1}]', '[{"x": 1}]', "[]"),
@@ -116,9 +120,88 @@ def test_expected_is_read_as_the_outputs_type(kind, reply, right, wrong):
     assert [(case.score, case.error) for case in scored.cases] == [(1, ""), (0, "")]
 
 
-def test_an_expected_that_is_not_of_the_outputs_type_is_pointed_out():
-    agent = Agent("A", "", "Go.", llm=ScriptedLLM(["1.5"]), output=float)
-    assert "'1,5' can't be read as" in evaluate(agent, [{"expected": "1,5"}], verbose=False).cases[0].error
+def test_an_expected_that_is_not_of_a_steps_type_is_pointed_out():
+    with Crew() as crew:
+        step(lambda: 1.5)
+    assert "'1,5' can't be read as" in evaluate(crew, [{"expected": "1,5"}], verbose=False).cases[0].error
+
+
+@pytest.mark.parametrize(
+    ("kind", "labels", "named"),
+    [
+        (
+            Literal["accounts", "depot"],
+            ["depot", "Depot", "shipping"],
+            r"'Depot' \(case 2\), 'shipping'.*accounts, dep",
+        ),
+        (float, ["1,5"], "'1,5'"),
+        (Point, [{"z": 1}], "'z'"),
+        (Colour, ["red", float("nan")], r"an empty cell \(case 2\)"),
+        (None, ["a", ""], "an empty cell"),
+    ],
+)
+def test_an_expected_that_no_output_could_equal_is_named_before_any_call(kind, labels, named):
+    llm = ScriptedLLM([])
+    with Crew(llm=llm) as crew:
+        Agent("First", "", "Go.") >> Agent("Last", "", "Go.", output=kind)
+    with pytest.raises(ConfigError, match=named):
+        evaluate(crew, [{"expected": label} for label in labels])
+    assert not llm.requests
+
+
+class Order(BaseModel):
+    team: str
+    due: date
+    note: str = ""
+
+
+@dataclass
+class PlainOrder:
+    team: str
+    due: date
+    note: str
+
+
+class OrderDict(TypedDict):
+    team: str
+    due: date
+    note: str
+
+
+@pytest.mark.parametrize("kind", [Order, PlainOrder, OrderDict])
+def test_an_expected_that_names_some_fields_is_scored_on_those(kind):
+    llm = ScriptedLLM(lambda _: {"team": "depot", "due": "2026-01-02", "note": "late"})
+    expected = [{"team": "depot"}, '{"due": "2026-01-02", "team": "depot"}', {"team": "depot", "note": "soon"}]
+    scored = evaluate(Agent("A", "", "Go.", llm=llm, output=kind), [{"expected": one} for one in expected])
+    assert [(case.score, case.error) for case in scored.cases] == [(1, ""), (1, ""), (0, "")]
+
+
+def test_a_plain_dict_must_be_equal_as_a_whole():
+    agent = Agent("A", "", "Go.", llm=ScriptedLLM([{"a": 1, "b": 2}]), output=dict[str, int])
+    assert evaluate(agent, [{"expected": {"a": 1}}], verbose=False).score == 0
+
+
+@pytest.mark.parametrize("as_records", [False, True])
+def test_a_frames_empty_cells_are_empty(as_records):
+    import pandas as pd
+
+    def cases(**columns):
+        return pd.DataFrame(columns).to_dict("records") if as_records else pd.DataFrame(columns)
+
+    llm = ScriptedLLM(lambda _: "ok")
+    agent = Agent("A", "", "Say {word}{end}", llm=llm)
+    scored = evaluate(agent, cases(word=["a", "b"], end=["!", None], expected=["ok", "ok"]), verbose=False)
+    assert ([request.prompt for request in llm.requests], scored.cases[1].inputs["end"]) == (["Say a!", "Say b"], None)
+    with pytest.raises(ConfigError, match="Case 2 has only empty inputs"):
+        evaluate(agent, cases(word=["a", None], end=["!", None], expected=["ok", "ok"]))
+    with pytest.raises(ConfigError, match="an empty cell"):
+        evaluate(agent, cases(word=["a", "b"], end=["!", "?"], expected=["ok", None]))
+
+
+def test_another_model_can_be_tried_and_the_crew_keeps_its_own():
+    crew, llm = shouting()
+    assert evaluate(crew, CASES, llm=ScriptedLLM(lambda _: "ANT"), verbose=False).score == 0.25
+    assert (crew.llm, llm.requests) == (llm, [])
 
 
 def test_a_case_that_fails_or_lacks_an_input_scores_nothing_and_says_why():
@@ -127,7 +210,7 @@ def test_a_case_that_fails_or_lacks_an_input_scores_nothing_and_says_why():
     assert [case.score for case in scored.cases] == [0, 1, 0, 1, 1]
     assert scored.cases[0].error.startswith("'Shouter' mentions {word}")
     assert (scored.cases[2].error, scored.cases[2].result.status) == ("Shouter failed: no bees", "failed")
-    assert scored.error == ""
+    assert ([case.ran for case in scored.cases], scored.error) == ([1, 1, 0, 1, 1], "Shouter failed: no bees")
 
 
 def test_approvals_are_refused_and_a_question_pauses_its_case():

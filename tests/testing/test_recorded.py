@@ -119,3 +119,24 @@ def test_a_damaged_or_newer_file_is_refused_and_left_alone(tmp_path, text, cause
     with pytest.raises(ConfigError, match=cause):
         RecordedLLM(tmp_path / "crew.json")
     assert (tmp_path / "crew.json").read_text() == text
+
+
+def test_recording_anew_holds_the_requests_that_a_store_has_answered_before(file, tmp_path, monkeypatch):
+    def scored(words, store=None):
+        agent = Agent("A", "", "Say {word}", llm=RecordedLLM(file, ScriptedLLM(lambda request: request.prompt[-1])))
+        return evaluate(agent, [{"word": word, "expected": word} for word in words], store=store, verbose=False).score
+
+    assert scored("abc", tmp_path / "runs.db") == scored("abc", tmp_path / "runs.db") == 1
+    monkeypatch.setenv("MICROCREW_RECORD", "1")
+    scored("abcd", tmp_path / "runs.db")
+    monkeypatch.delenv("MICROCREW_RECORD")
+    assert scored("abcd") == 1
+
+
+def test_a_large_recording_is_added_to_in_place_and_is_whole_at_any_time(file):
+    crew = mapping(RecordedLLM(file, ScriptedLLM(lambda request: request.prompt * 200)))
+    crew.run({"words": list(range(60))})
+    with file.open("rb") as same_file:
+        said = crew.run({"words": list(range(60, 120))}).output
+        assert same_file.read() == file.read_bytes()
+    assert mapping(RecordedLLM(file)).run({"words": list(range(60, 120))}).output == said

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections import Counter
@@ -12,6 +13,7 @@ from microcrew._messages import Message
 from microcrew._values import as_text
 
 MOST_SHOWN = 8
+LONGEST_READ = 4_000  # Two texts are compared by this many of their first characters.
 
 Example = tuple[Any, Any]  # An input, and the output that it should give.
 
@@ -26,9 +28,15 @@ def example_turns(examples: Sequence[Example], present: str) -> list[Message]:
 
 
 def _likeness(texts: list[str], present: str) -> list[float]:
-    """By the words that each shares with the present input. A rare word counts for more."""
-    words = [set(re.findall(r"\w+", text.lower())) for text in texts]
-    wanted = set(re.findall(r"\w+", present.lower()))
-    counts = Counter(word for own in words for word in own)
-    shared = [math.fsum(math.log(1 + len(texts) / counts[word]) for word in own & wanted) for own in words]
-    return [weight / math.sqrt(len(own) or 1) for weight, own in zip(shared, words, strict=True)]
+    """By the trigrams that each shares with the present input. A rare one counts for more."""
+    trigrams, wanted = [_trigrams(text) for text in texts], _trigrams(present)
+    counts = Counter(trigram for own in trigrams for trigram in own & wanted)
+    weights = {trigram: math.log(1 + len(texts) / count) for trigram, count in counts.items()}
+    return [math.fsum(map(weights.__getitem__, own & wanted)) / math.sqrt(len(own) or 1) for own in trigrams]
+
+
+@functools.lru_cache(maxsize=1024)
+def _trigrams(text: str) -> set[str]:
+    """Unlike whole words, these also match a word's other forms, and languages that are written without spaces."""
+    spaced = " ".join(["", *re.findall(r"\w+", text[:LONGEST_READ].lower()), ""])
+    return {spaced[start : start + 3] for start in range(len(spaced) - 2)}

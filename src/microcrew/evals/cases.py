@@ -10,6 +10,9 @@ from statistics import NormalDist, fmean
 from typing import Any
 
 from microcrew._core.trace import Trace
+from microcrew._messages import label
+from microcrew._values import digest
+from microcrew.events import ModelFinished, ModelStarted, ToolFinished
 from microcrew.result import Result
 from microcrew.views.words import count, dotted
 
@@ -25,10 +28,23 @@ class Sample:
     scores: dict[str, float]
     error: str = ""
     reason: str = ""
+    ran: bool = True  # False if a service gave no reply or the evaluation stopped, so that its score says nothing.
 
     @property
     def score(self) -> float:
         return next(iter(self.scores.values()))
+
+    @property
+    def is_finished(self) -> bool:
+        """If not, the next evaluation goes on from where this sample stopped."""
+        tool_failed = any(isinstance(event, ToolFinished) and event.failed for event in self.trace.events)
+        return self.ran and (self.result.status == "done" or (self.result.status == "failed" and not tool_failed))
+
+    def unanswered(self) -> str:
+        """Says so if a request got no reply. The run may have gone on without it, as when the agent was a tool."""
+        last = {event.path: event for event in self.trace.events if isinstance(event, ModelStarted | ModelFinished)}
+        waiting = (path for path, event in last.items() if isinstance(event, ModelStarted))
+        return next((f"The model gave {label(path)} no reply." for path in waiting), "")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,7 +66,7 @@ class Case:
 
     @property
     def worst(self) -> Sample:
-        return min(self.samples, key=lambda sample: (not sample.error, *sample.scores.values()))
+        return min(self.samples, key=lambda sample: (sample.ran, not sample.error, *sample.scores.values()))
 
     @property
     def result(self) -> Result:
@@ -59,6 +75,18 @@ class Case:
     @property
     def error(self) -> str:
         return self.worst.error
+
+    @property
+    def ran(self) -> bool:
+        """False if it could not be run or judged. It is then compared with nothing, and is tried again next time."""
+        return all(sample.ran for sample in self.samples)
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all that its models were asked, and of its scores."""
+        requests = [event for one in self.samples for event in one.trace.events if isinstance(event, ModelStarted)]
+        asked = sorted([request.model, *(message.content for message in request.messages)] for request in requests)
+        return digest([asked, self.scores])
 
     def __repr__(self) -> str:
         return f"Case(inputs={self.inputs!r}, score={self.score:g}, error={self.error!r})"
