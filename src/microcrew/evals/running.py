@@ -151,10 +151,10 @@ class Job:
     def prepare(self, salts: Sequence[str] = ()) -> Run:
         rows = [inputs_of(case) for case in self.cases for _ in range(self.repeats)]
         judges = list(self.judges.values())
-        run = prepare_rows(self.crew, rows, "cases", tolerate=1.0, then=judges, salts=salts, llm=self.llm)
+        options: dict[str, Any] = {"llm": self.llm, "budget": self.budget, "engine": self.engine}
+        run = prepare_rows(self.crew, rows, "cases", tolerate=1.0, then=judges, salts=salts, **options)
         run.resume = self.resume.result if isinstance(self.resume, Evaluation) else self.resume
-        run.store, run.budget = self.store or run.store, self.budget or run.budget
-        run.engine, run.verbose = self.engine, self.verbose
+        run.store, run.verbose = self.store or run.store, self.verbose
         run.run_id = f"eval-{run.crew_name}{self.variant}" if run.store else ""
         person = run.on_question
 

@@ -72,7 +72,7 @@ def improve(
     """Look for examples and texts that raise the crew's score. The crew stays as it is, until `apply()`.
 
     Args:
-        cases: As for `evaluate`, as is `score`. A third of them are kept aside, to measure the gain.
+        cases: As for `evaluate`, as is `score`. A part of them is kept aside, to measure the gain.
         budget: The most that all of it may spend, the teacher included.
         teacher: The model that reads the failures and rewrites the texts. By default the crew's.
         agents: Those that may be changed, or their names. By default all.
@@ -142,7 +142,8 @@ class Search:
         self.held_out, self.validation, self.training = split(len(self.cases), self.seed)
         self.name, self.store = job.run.crew_name, job.run.store
         self.chosen = agents_named(self.crew, self.agents)
-        self.teacher = self.teacher or job.run.plan.llm or next(iter(self.chosen.values())).llm
+        own_llm = next(plan.llm for plan in job.run.plan.walk() if plan.node in self.chosen.values())
+        self.teacher = self.teacher or job.run.plan.llm or own_llm
         ModelClient().check([self.teacher], priced=self.budget.dollars is not None)
 
         self.wait: Callable[[Callable[[], Coroutine[Any, Any, Any]]], Any] = _sync.wait
