@@ -154,10 +154,10 @@ def test_with_nothing_better_it_ends_by_itself():
     assert (found.changes, found.error, found.comparison.change) == ({}, "", 0)
 
 
-def test_a_tool_runs_once_for_each_case_and_approvals_are_refused():
+def test_a_tool_runs_once_for_each_case_with_its_hidden_input_and_approvals_are_refused():
     looked, sold = [], []
 
-    def look(word: Input[str]) -> str:
+    def look(word: Input[str], token: Input[str]) -> str:
         """Look."""
         looked.append(word)
         return word
@@ -174,7 +174,8 @@ def test_a_tool_runs_once_for_each_case_and_approvals_are_refused():
 
     crew = sorting(reply, on_question=lambda _: True)
     crew.agents[0].tools = [look, sell]
-    assert improve(crew, CASES * 2, **PLENTY).after.score == 1
+    assert improve(crew, [case | {"token": "tok-1"} for case in CASES * 2], **PLENTY).after.score == 1
+    assert not any("tok-1" in request.prompt for request in crew.llm.requests)
     assert (len(looked), sold) == (len(set(looked)), [])
 
 

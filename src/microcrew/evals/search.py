@@ -143,6 +143,9 @@ class Search:
         self.name, self.store = job.run.crew_name, job.run.store
         self.chosen = agents_named(self.crew, self.agents)
         own_llm = next(plan.llm for plan in job.run.plan.walk() if plan.node in self.chosen.values())
+        nodes = [plan.node for plan in job.run.plan.with_tools()]
+        mentioned = {prompts.input_of(name) for node in nodes for name in node.placeholders()} | {"message"}
+        self.hidden = {name for node in nodes if node.toolset() for name in node.parameters()} - mentioned
         self.teacher = self.teacher or job.run.plan.llm or own_llm
         ModelClient().check([self.teacher], priced=self.budget.dollars is not None)
 
@@ -271,7 +274,8 @@ class Search:
         return self.gepa.EvaluationBatch(cases, [case.score for case in cases], cases)
 
     def make_reflective_dataset(self, candidate: dict[str, str], batch: Any, keys: list[str]) -> dict[str, Any]:
-        return {keys[0]: [{"text": _failure(case)} for case in batch.trajectories if case.ran and case.score < 1]}
+        failed = [case for case in batch.trajectories if case.ran and case.score < 1]
+        return {keys[0]: [{"text": _failure(case, self.hidden)} for case in failed]}
 
     def propose_new_texts(self, candidate: dict[str, str], failures: Mapping[str, Any], keys: list[str]) -> Any:
         (key,) = keys
@@ -354,8 +358,8 @@ def _is_whole_answer(agent: Agent[Any], answer: str) -> bool:
     return True
 
 
-def _failure(case: Case) -> str:
-    """What the teacher is shown of a case."""
+def _failure(case: Case, hidden: set[str]) -> str:
+    """What the teacher is shown of a case. The `hidden` inputs are those that only tools get, such as a token."""
     steps = []
     for event in case.worst.trace.events:
         if isinstance(event, events.ModelFinished) and event.reply.message.content:
@@ -364,7 +368,7 @@ def _failure(case: Case) -> str:
             steps.append(f"{label(event.path)} called {event.name} with {as_text(event.arguments)}")
         elif isinstance(event, events.ToolFinished):
             steps.append(f"{event.name} gave: {event.result}")
-    given = [f"Input {name}: {as_text(value)}" for name, value in case.inputs.items()]
+    given = [f"Input {name}: {as_text(value)}" for name, value in case.inputs.items() if name not in hidden]
     facts = {"The right answer": case.expected, "Error": case.error, "The judge's reason": case.worst.reason}
     verdict = [f"{name}: {as_text(fact)}" for name, fact in facts.items() if fact not in (None, "")]
     return "\n".join(clip(line, 2000) for line in [*given, *steps[-12:], *verdict])
