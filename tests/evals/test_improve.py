@@ -38,7 +38,7 @@ def by_example(request):
         return word_in(request.messages[-1].content)
     kind = word_in(request.messages[-1].content)[:3]
     pairs = zip(request.messages[-3::-2], request.messages[-2::-2], strict=False)
-    return next((answer.content for given, answer in pairs if kind in given.content), "beast")
+    return next((answer.content for given, answer in pairs if kind in word_in(given.content)), "beast")
 
 
 def sorting(reply, before=(), **settings):
