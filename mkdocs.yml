@@ -70,6 +70,7 @@ nav:
       - Test and improve:
           - guide/testing.md
           - guide/evaluation.md
+          - guide/improving.md
       - Serve and scale:
           - guide/service.md
           - guide/remote.md

@@ -20,7 +20,7 @@ from microcrew._core.trace import OutputT
 from microcrew._messages import Budget, Message, Task, name_in_session
 from microcrew._models.llm import LLMLike
 from microcrew._run import History, Inputs, Run, RunsTables, Sessions
-from microcrew._values import as_text, clip, jsonable, valid_unicode
+from microcrew._values import clip, jsonable, valid_unicode
 from microcrew.errors import GraphError, NodeError
 from microcrew.result import Result
 from microcrew.tools import Tool, by_name, listed
@@ -266,11 +266,9 @@ class Agent(NodeWithOutput, RunsTables, Generic[OutputT]):
 
         messages = [prompts.system_message(backstory)] if backstory else []
         if self.examples:
-            from microcrew._core.examples import example_turns
+            from microcrew._core.examples import with_examples
 
-            mentioned = [name for name in self.placeholders() if prompts.input_of(name) in inputs]
-            present = [*(as_text(prompts.value_at(name, inputs)) for name in mentioned), *(said for _, said in shown)]
-            messages += example_turns(self.examples, "\n".join(present))
+            messages, shown, text = with_examples(self, inputs, backstory, shown, text)
         history = len(messages)
         messages += scope.group.histories.get(name_in_session(scope.path), scope.group.turns)
         task = Task(len(messages), shown, text, self.few_shot_turns)

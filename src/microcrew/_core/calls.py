@@ -46,7 +46,7 @@ class Row:
 
     item: Any
     content: str
-    # For a table or an evaluation. With a new `salt`, the row's tools run again though its model calls are replayed.
+    # For a table or an evaluation. With a new `salt`, its tools and steps run again, but no model call.
     salt: str = ""
     # If this is a list, each tool call of the row joins it, so that the row can forget those that raised.
     tool_calls: list[tuple[str, Key, ToolResult]] | None = None
@@ -254,7 +254,8 @@ class RunFunction(Call[Any]):
     mutable_outcome = True
 
     def key(self, keys: NodeKeys) -> list[str]:
-        return [f'["step",{keys.code(self)},{keys.arguments(self)}]']
+        salt = f",{canonical(self.row.salt)}" if self.row and self.row.salt else ""
+        return [f'["step",{keys.code(self)},{keys.arguments(self)}{salt}]']
 
     async def execute(self, resources: Resources) -> Any:
         copies = {name: resources.copy(value) for name, value in self.kwargs.items()}

@@ -105,14 +105,26 @@ def parse(argv: list[str]) -> argparse.Namespace:
     add("--rerun", **several, metavar="NODE", help="make this node's calls again")
     add("--engine", metavar="URL", help="run on workers, at temporal://host:port")
 
-    add = command(eval_, "Score a crew on cases.", "target", "--llm", "--store", "--budget", "--json", "--quiet")
+    add = command(eval_, "Score a crew on cases.", "target", "--store", "--budget", "--json", "--quiet")
+    add("--llm", action="append", metavar="MODEL", help="the crew's model; give several to set them side by side")
     add("--batch", **switch, help=batch_help)
-    add("cases", help="a CSV or JSON Lines file: the inputs, and `expected`")
-    add("--score", **several, metavar="MODULE:NAME", help="a function of (result, case); default: equals `expected`")
     add("--agent", metavar="NAME", help="score this one of the crew's agents, alone")
     add("--repeats", type=int, default=1, metavar="N", help="how many samples to take of each case")
     add("--at-least", type=_share, default=0, metavar="SCORE", help="exit with 1 under this score, such as 0.9")
-    add("-o", "--output", type=_path, metavar="FILE", help="also write it as an HTML page")
+    add("--engine", metavar="URL", help="run on workers, at temporal://host:port")
+    add_to_eval = add
+
+    about = "Find examples and texts that raise a crew's score."
+    add = command(improve, about, "target", "--llm", "--store", "--budget", "--json", "--quiet")
+    add("--teacher", metavar="MODEL", help="the model that rewrites the texts; default: the crew's")
+    add("--agent", **several, metavar="NAME", help="change only this agent")
+    add("--seed", type=int, default=0, metavar="N", help="decides which cases are kept aside")
+    add("--save", type=_path, metavar="FILE", help="write the improved crew to a .yaml file, or the changes to a .json")
+    for add_to in (add_to_eval, add):
+        add_to("cases", help="a CSV, JSON Lines or Excel file: the inputs, and `expected`")
+        about = "a function of (result, case); default: equals `expected`"
+        add_to("--score", **several, metavar="MODULE:NAME", help=about)
+        add_to("-o", "--output", type=_path, metavar="FILE", help="also write it as an HTML page")
 
     add = command(plot, "Show a crew's graph.", "target")
     add("-o", "--output", type=Path, metavar="FILE", help="draw it in a .svg, .png, .pdf or .dot file")
@@ -170,6 +182,12 @@ def eval_(args: argparse.Namespace) -> int:
     from microcrew.cli.evaluate import evaluate
 
     return evaluate(args)
+
+
+def improve(args: argparse.Namespace) -> int:
+    from microcrew.cli import evaluate
+
+    return evaluate.improve(args)
 
 
 def _pair(text: str) -> tuple[str, Any]:
