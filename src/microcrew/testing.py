@@ -211,14 +211,15 @@ def _message_json(message: Message) -> Any:
 def _reply_json(reply: Reply) -> Any:
     tokens = [reply.usage.input_tokens, reply.usage.output_tokens]
     facts = _filled(problem=reply.problem, finish_reason=reply.finish_reason, model=reply.model, tokens=tokens)
-    return _message_json(reply.message) | facts
+    return _message_json(reply.message) | facts | _filled(room=reply.room)
 
 
 def _reply_from(data: dict[str, Any]) -> Reply:
     calls = tuple(ToolCall(**call) for call in data.get("calls", ()))
     message = Message("assistant", "\n".join(data.get("lines", ())), calls)
     read, written = data["tokens"]
-    return Reply(message, Usage(read, written, 1), data.get("problem", ""), finish_reason=data.get("finish_reason", ""))
+    facts = {name: data[name] for name in ("problem", "finish_reason", "room") if name in data}
+    return Reply(message, Usage(read, written, 0 if "room" in facts else 1), **facts)
 
 
 def _read(path: Path) -> list[Exchange]:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from microcrew import LLM, Agent, ConfigError, Crew, Loop, Map, ModelError, RunError, Store, step, tool
-from microcrew.testing import ScriptedLLM, call
+from microcrew.testing import RecordedLLM, ScriptedLLM, call
 from tests.model_server import error
 from tests.released.later_programs import PICTURE
 
@@ -164,7 +164,8 @@ def test_a_long_session_is_summarised_once_and_its_beginning_can_be_recalled(sto
         assert_calls_have_their_results(request)
 
 
-def test_a_session_that_outgrows_a_servers_window_goes_on(model_server):
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_session_that_outgrows_a_servers_window_goes_on(model_server, is_recorded, tmp_path):
     def reply(request):
         length = sum(len(message["content"]) for message in request["messages"])
         if length > 4096:
@@ -172,8 +173,10 @@ def test_a_session_that_outgrows_a_servers_window_goes_on(model_server):
         return "好" * 1000
 
     model_server.reply = reply
-    crew = chat(LLM("m", base_url=model_server.url))
-    assert [crew.run(f"Turn {number}", session="ada").status for number in range(12)] == ["done"] * 12
+    llm = LLM("m", base_url=model_server.url)
+    for _ in range(1 + is_recorded):  # The second time, the recording is replayed.
+        crew = chat(RecordedLLM(tmp_path / "chat.json", llm) if is_recorded else llm)
+        assert [crew.run(f"Turn {number}", session="ada").output for number in range(12)] == ["好" * 1000] * 12
 
 
 def reader(pages, reply=None, **settings):

@@ -341,6 +341,15 @@ def test_yaml_and_the_flag(server, setting, flags, tmp_path, monkeypatch, capfd)
     assert "in a chat" in capfd.readouterr().err
 
 
+def test_a_model_that_is_named_to_eval_goes_in_batches_too(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("GROQ_API_KEY", server.key)
+    monkeypatch.setenv("GROQ_BASE_URL", server.root)
+    (tmp_path / "crew.yaml").write_text("agents:\n  - name: Clerk\n    task_description: Answer lead {n}.\n")
+    (tmp_path / "cases.csv").write_text("n,expected\n1,Answer 1\n2,Answer 2\n")
+    assert main(["eval", "crew.yaml", "cases.csv", "--store", "runs.db", "--batch", "--llm", "groq:test"]) == 0
+    assert server.sizes == [2]
+
+
 def test_where_a_batch_can_not_work_it_is_refused(server):
     from microcrew.serve import create_app
     from microcrew.temporal.worker import make_worker

@@ -47,15 +47,15 @@ def load_target(args: argparse.Namespace) -> Crew:
     crew.budget, crew.verbose = budget_of(args, crew.budget), False
     plans = make_plan(crew).with_tools() if getattr(args, "batch", False) else []
     for node in {plan.node for plan in plans if plan.node.llm is not None}:
-        node.llm = _batched(node.llm)
+        node.llm = batched(node.llm)
     if any(plan.node.uses_model and plan.llm is None for plan in plans):
-        crew.llm = _batched(None)
+        crew.llm = batched(None)
     if getattr(args, "chat", False):
         refuse_batches((plan.llm for plan in make_plan(crew).with_tools()), "in a chat")
     return crew
 
 
-def _batched(llm: LLMLike) -> list[LLM]:
+def batched(llm: LLMLike) -> list[LLM]:
     """Fallbacks stay as they are."""
     first, *fallbacks = choose(llm)
     first = copy.copy(first)

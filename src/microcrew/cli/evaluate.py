@@ -17,7 +17,7 @@ from microcrew._core.graph import make_plan
 from microcrew._files import write_whole
 from microcrew._models.client import ModelClient
 from microcrew._values import strict_json
-from microcrew.cli.commands import load_target
+from microcrew.cli.commands import batched, load_target
 from microcrew.cli.output import DONE, FAILED, INTERRUPTED, give, tell
 from microcrew.errors import ConfigError, require
 from microcrew.evals import Case, Evaluation, search
@@ -36,7 +36,10 @@ def evaluate(args: argparse.Namespace) -> int:
     tested = _agent_of(crew, args.agent) if args.agent else crew
     settings = (tested, args.cases, _scores(args.score), args.repeats, None, crew.store, crew.budget)
     ModelClient().check(() if args.engine else filter(None, models))
-    jobs = [Job(*settings, llm, args.engine, not args.quiet, f"-{llm}" if models[1:] else "") for llm in models]
+    jobs = []
+    for model in models:
+        llm = batched(model) if model and args.batch else model
+        jobs.append(Job(*settings, llm, args.engine, not args.quiet, f"-{model}" if models[1:] else ""))
     try:
         evaluations = [job.evaluate() for job in jobs]
     except KeyboardInterrupt:

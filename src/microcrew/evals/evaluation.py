@@ -221,7 +221,7 @@ def page_helpers() -> dict[str, Any]:
 
     def nodes_of(sample: Sample) -> list[Any]:
         rows = rows_of(sample.trace.events, Progress(sample.trace.events))
-        return [row for row in rows if row.own and not row.children]
+        return [row for row in rows if row.own and (row.kind == "agent" or not row.children)]
 
     functions = {function.__name__: function for function in (nodes_of, label, transcript, value_block)}
     return functions | {"seen": pages.Seen()}
