@@ -19,8 +19,11 @@ from microcrew._values import clip
 from microcrew.views import words
 from microcrew.views.progress import COLOURS
 
-# A heading, a list, a quote, a table, code, a link or bold text. An answer with none of them is no Markdown.
-MARKDOWN = re.compile(r"^(#+ |[-*>] |1\. |\|)|`|\]\(|(?<![\w*])\*\*\S.*\*\*", re.MULTILINE | re.ASCII)
+# A heading, a list, a quote, a table, code, a link, bold text or emphasis. An answer with none of them is no Markdown.
+MARKDOWN = re.compile(
+    r"^(#+ |[-*>] |1\. |\|)|`|\]\(|(?<![\w*])\*\*\S.*\*\*|(?<!\S)\*[A-Za-z][^*\n]*\w\*(?![\w*])",
+    re.MULTILINE | re.ASCII,
+)
 # Markdown would take the marks in `2*3*4` and `__init__` for emphasis, and drop them.
 NO_EMPHASIS = r"(?<=[A-Za-z0-9)\]])\*+(?=[A-Za-z0-9(\[])|__[a-z_]+__"
 
