@@ -177,11 +177,8 @@ class WorkflowContext(RunContext):
         if self.began.format >= 3:
             super().write_note(name, note)
 
-    def read_code(self) -> None:
-        """The worker has read it, and no call can change what it read."""
-
     def pin_constants(self) -> None:
-        pass
+        """The worker has read the code, and no call can change what it read."""
 
     def max_cost(self, call: AskModel) -> Cost:
         return super().max_cost(call) if self.began.format >= 3 else Cost()
