@@ -128,8 +128,7 @@ def test_an_edit_can_not_answer_another_question(refund, paid):
 
 def test_an_edit_can_be_typed_and_needs_a_yes_of_its_own(refund, paid, monkeypatch):
     typed, shown = iter(["edit cents=1", "edit euros=20", "y"]), []
-    monkeypatch.setattr("microcrew.views.asking.in_notebook", lambda: True)
-    monkeypatch.setattr("builtins.input", lambda prompt: shown.append(prompt) or next(typed))
+    monkeypatch.setattr("microcrew.views.asking._terminal_input", lambda prompt: shown.append(prompt) or next(typed))
     desk(refund, call("refund", euros=40), on_question=None).run({"order": "A"})
 
     assert paid == [(20, "A")]
