@@ -2,7 +2,7 @@
 
 python benchmarks/long_chat.py [--orders]
 
-The turns between are small talk or, with --orders, other orders that outgrow the window. Each of the five questions is
+The turns between are small talk or, with --orders, other orders that fill the window. Each of the five questions is
 asked in a copy of the store.
 """
 
