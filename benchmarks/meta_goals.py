@@ -22,23 +22,23 @@ from tests.search_server import PAGES, search_server
 FILES = {
     "notes.txt": "The meeting is on Thursday in room 214.",
     "prices.txt": "137\n268\n459\n",
-    "order.txt": "Order 5531 goes to the bakery in Leeds.",
-    "weights.txt": "212\n340\n95\n",
+    "booking.txt": "Booking 8802 is for a cottage in Whitby.",
+    "miles.txt": "418\n173\n926\n",
 }
-SITE = PAGES | {"Skerry Point lighthouse": "It was first lit in 1874, and burns paraffin. Its stair has 193 steps."}
+SITE = PAGES | {"Harlow Mill viaduct": "It was opened in 1861, and is built of sandstone. It has 27 arches."}
 
 # The goal, the file that must hold the result (None for the answer itself), and a pattern for the result.
 GOALS = [
-    ("Which is the longest river of South America?", None, r"Amazon"),
-    ("A bus has 4 rows of 9 seats, and 11 seats are taken. How many are free?", None, r"\b25\b"),
-    ("Write the word done into status.txt.", "status.txt", r"^\s*done\s*$"),
-    ("Look in order.txt and tell me which town the order goes to.", None, r"Leeds"),
-    ("Make a copy of order.txt named spare.txt.", "spare.txt", r"^\s*Order 5531 goes to the bakery in Leeds\.\s*$"),
-    ("Search the web for how many steps the Skerry Point lighthouse has.", None, r"\b193\b"),
-    ("Find out which fuel the Skerry Point lighthouse burns, and note it in fuel.txt.", "fuel.txt", r"paraffin"),
-    ("Total the weights in weights.txt and write the result to load.txt.", "load.txt", r"\b647\b"),
-    ("Build a tool for the nth Fibonacci number, and get the 40th with it.", None, r"\b102,?334,?155\b"),
-    ("How many digits does the factorial of 60 have?", None, r"\b82\b"),
+    ("Which is the largest ocean?", None, r"Pacific"),
+    ("A hall has 7 rows of 14 chairs, and 23 are broken. How many can be used?", None, r"\b75\b"),
+    ("Put the word ready into signal.txt.", "signal.txt", r"^\s*ready\s*$"),
+    ("See what booking.txt says, and tell me which town the cottage is in.", None, r"Whitby"),
+    ("Duplicate booking.txt as copy.txt.", "copy.txt", r"^\s*Booking 8802 is for a cottage in Whitby\.\s*$"),
+    ("Search the web for how many arches the Harlow Mill viaduct has.", None, r"\b27\b"),
+    ("Find out which stone the Harlow Mill viaduct is built of, and record it in stone.txt.", "stone.txt", "sandstone"),
+    ("Sum the miles in miles.txt, and write the sum to trip.txt.", "trip.txt", r"\b1,?517\b"),
+    ("Build a tool that counts the divisors of a number, and use it on 5040.", None, r"\b60\b"),
+    ("How many digits does 7 to the power of 150 have?", None, r"\b127\b"),
 ]
 TUNING = [
     ("What is the capital of Australia?", None, r"Canberra"),
@@ -55,7 +55,7 @@ TUNING = [
 
 
 def attempt(llm: str, goal: str, file: str | None, pattern: str, verbose: bool) -> tuple[bool, bool]:
-    """Whether the goal was reached, and whether the Judge said so."""
+    """Whether the goal was reached, and whether it was reported as met. An unchecked answer is no such claim."""
     with tempfile.TemporaryDirectory() as folder, search_server(SITE) as site:
         for name, text in FILES.items():
             Path(folder, name).write_text(text)
@@ -67,10 +67,11 @@ def attempt(llm: str, goal: str, file: str | None, pattern: str, verbose: bool) 
         except RunError as error:
             result = error.result
         claimed = result.status == "done" and result["Judge"].output.met
+        is_offered = claimed or (result.status == "done" and result["Judge"].output.unchecked)
         if file:
             got = Path(folder, file).read_text() if Path(folder, file).exists() else ""
         else:
-            got = result.output if claimed else ""
+            got = result["Judge"].output.answer if is_offered else ""
     completed = bool(re.search(pattern, got, re.IGNORECASE))
     print(f"completed={completed} claimed={claimed} {result.seconds:.0f} s, {result.usage.requests} requests: {goal}")
     print(f"    answer {str(result)[:200]!r}", flush=True)

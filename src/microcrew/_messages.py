@@ -350,6 +350,7 @@ class Reply:
     by_text: bool = False  # tools went by the text protocol
     finish_reason: str = ""  # stop, length, content_filter, tool_call or error; "" in a reply stored without one
     room: int = 0  # If the request was too large, about how many bytes the model takes.
+    guided: bool = False  # The request was laid out for a small model.
 
 
 # The shape of a crew as plain data, from which it can be drawn without its code.

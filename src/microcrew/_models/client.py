@@ -8,6 +8,7 @@ import json
 import math
 import time
 from collections.abc import Awaitable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -113,11 +114,13 @@ class ModelClient:
             raise cooldown.error()
         if request.can_shrink and 0 < endpoint.provider.room < size(request.messages, request.tools):
             return too_large(endpoint, endpoint.provider.room)
+        if endpoint.provider.capabilities_path and endpoint.state.parameters is None:
+            await _look_up_model(endpoint)
         retry = Retry(endpoint, emit, has_fallback)
         while True:
             readable = request
             if request.has_attachments and not isinstance(endpoint.llm, InProcessLLM):
-                readable = await endpoint.documents.readable(request, has_fallback or endpoint.sees is not False)
+                readable = await endpoint.documents.readable(request, has_fallback or endpoint.sees)
             sending = _Request(endpoint, readable, retry, emit, self.deltas, batched)
             outcome: Reply | Failure
             try:
@@ -159,19 +162,18 @@ class _Request:
         batched: BatchedCall | None,
     ) -> None:
         self.endpoint, self.request, self.retry, self.emit, self.streamed = endpoint, request, retry, emit, streamed
-        self.by_text, self.batched = endpoint.by_text, batched
+        self.protocol, self.batched = endpoint.tool_protocol, batched
         self.deltas: Deltas | None = None
 
     def reply(self) -> Awaitable[Reply]:
-        """Tools go as the service's own, or as text in the prompt, or with guidance for the embedded model."""
-        endpoint, request = self.endpoint, self.request
-        if not self.by_text:
-            return self._send(self.retry.with_cached_tools(request), {})
-        if not endpoint.provider.embedded:
-            return by_text_protocol(request, self._send)
-        from microcrew._models import local
+        """Tools go as the service's own, or as text in the prompt, or with guidance for a small model."""
+        if self.protocol == "native":
+            return self._send(self.retry.with_cached_tools(self.request), {})
+        if self.protocol == "text":
+            return by_text_protocol(self.request, self._send)
+        from microcrew._models.guidance import guided_reply
 
-        return local.converse(request, self._send, endpoint.model, endpoint.llm.reasoning, endpoint.llm.max_tokens)
+        return guided_reply(self.request, self._send, self.endpoint)
 
     def finished(self, reply: Reply) -> Reply:
         """The reply, with its reasoning, its calls and its answer each in their own field."""
@@ -182,16 +184,18 @@ class _Request:
         if self.deltas and not reply.problem:
             self.deltas.finish(message.content)
         reason = reply.finish_reason or ("tool_call" if message.tool_calls else "stop")
-        return Reply(message, reply.usage, reply.problem, endpoint.name, self.by_text, reason)
+        by_text, guided = self.protocol != "native", self.protocol == "guided"
+        return Reply(message, reply.usage, reply.problem, endpoint.name, by_text, reason, guided=guided)
 
-    async def _send(self, request: ModelRequest, extra: dict[str, Any], /, after: str = "") -> Reply:
-        """Post a request once, when the rate limit allows. Of a streamed reply, only what follows `after` is shown."""
+    async def _send(self, request: ModelRequest, extra: dict[str, Any], /, tokens: list[Any] | None = None) -> Reply:
+        """Post a request once, when the rate limit allows."""
         endpoint = self.endpoint
-        if request.has_attachments and not await supports_vision(endpoint):
+        if request.has_attachments and not endpoint.may_see:
             raise Failure("no_vision", "was given a picture, or a PDF with a scanned page")
+        streamed = self.streamed and tokens is None
         if self.streamed:
             show = functools.partial(self.emit, TextDelta)
-            self.deltas = Deltas(show, bool(self.request.tools), after, endpoint.provider.think_tag)
+            self.deltas = Deltas(show, bool(self.request.tools), endpoint.provider.think_tag)
         if self.batched and self.batched.goes_by_batch(endpoint):
             return await self._by_batch(self.batched.send(endpoint, self.retry.body_for(request, extra, False)))
         if endpoint.llm.batch:
@@ -203,7 +207,7 @@ class _Request:
 
             endpoint.aim(*await _sync.call(local.start, endpoint.model))
 
-        body = self.retry.body_for(request, extra, self.streamed)
+        body = self.retry.body_for(request, extra, streamed)
         http = await transport.client_for(endpoint.provider, endpoint.address, endpoint.network)
         limiter, ticket = endpoint.state.limiter, self._ticket(request, body)
         await limiter.admit(ticket, lambda wait: self.emit(Waiting, endpoint.name, wait), self.retry.is_retry)
@@ -214,7 +218,10 @@ class _Request:
                 own_headers = await endpoint.credentials.headers()
                 async with http.post(endpoint.address.full_url, own_headers, body) as response:
                     headers = response.headers
-                    reply = self._as_reply(await self._receive(response))
+                    said = await self._receive(response)
+            if tokens is not None:
+                tokens += said.logprobs
+            reply = self._as_reply(said)
             usage = reply.usage
             return reply
         except TimeoutError:
@@ -281,9 +288,8 @@ class _Request:
         reason, problem = _ENDINGS.get(ending, ""), ""
         if reason:
             problem = CUT_OFF if reason == "length" else f"The service stopped your reply ({ending})."
-        return Reply(
-            message, self.endpoint.prices.charged(said.usage, said.cache_writes or 0), problem, "", False, reason
-        )
+        usage = self.endpoint.prices.charged(said.usage, said.cache_writes or 0)
+        return Reply(message, usage, problem, finish_reason=reason)
 
 
 def _is_error(body: Any) -> bool:
@@ -302,25 +308,14 @@ def _parsed(text: str) -> Any:
         return text
 
 
-# Whether a model can see, where that can be known before a picture is sent.
-
-
-async def supports_vision(endpoint: Endpoint) -> bool:
-    """True unless the provider's row, or the service itself, says otherwise."""
-    if endpoint.sees is None:
-        endpoint.sees = (
-            await _listed_with_vision(endpoint) if endpoint.provider.capabilities_path else endpoint.provider.sees
-        )
-    return endpoint.sees is not False
-
-
-async def _listed_with_vision(endpoint: Endpoint) -> bool | None:
-    """Ollama drops a picture that its model can't see, and answers all the same. None if it does not tell."""
+async def _look_up_model(endpoint: Endpoint) -> None:
+    """Ask Ollama for the model's size, and whether it can see. It would drop a picture, and answer all the same."""
     client = await transport.client_for(endpoint.provider, endpoint.address, endpoint.network)
     url, body = endpoint.address.url + endpoint.provider.capabilities_path, to_json({"model": endpoint.model})
-    try:
+    # If anything is wrong, the request itself will say what.
+    with suppress(transport.Unreachable, Failure, TimeoutError, ValueError, LookupError, TypeError):
         async with asyncio.timeout(transport.CONNECT):
             async with client.post(url, await endpoint.credentials.headers(), body) as response:
-                return "vision" in json.loads(await response.text())["capabilities"]
-    except (transport.Unreachable, Failure, TimeoutError, ValueError, LookupError, TypeError):
-        return None  # if anything is wrong, the request itself will say what
+                facts = json.loads(await response.text())
+        endpoint.state.sees = "vision" in facts["capabilities"]
+        endpoint.state.parameters = (facts.get("model_info") or {}).get("general.parameter_count") or 0

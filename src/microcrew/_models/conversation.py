@@ -28,9 +28,9 @@ Its result comes back in <tool_response>. When the task is done, or no tool fits
 
 
 class Send(Protocol):
-    """Sends one request, with `extra` in its body. Of a streamed reply, only what follows `after` is shown."""
+    """Sends one request, with `extra` in its body. With `tokens`, it is not streamed, and its tokens join that list."""
 
-    def __call__(self, call: ModelRequest, extra: dict[str, Any], /, after: str = "") -> Awaitable[Reply]: ...
+    def __call__(self, call: ModelRequest, extra: dict[str, Any], /, tokens: Any = None) -> Awaitable[Reply]: ...
 
 
 async def by_text_protocol(call: ModelRequest, send: Send) -> Reply:

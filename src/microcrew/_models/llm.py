@@ -29,6 +29,8 @@ from microcrew._models.providers import COMPATIBLE, DEFAULT, PROVIDERS, Provider
 from microcrew._values import without
 from microcrew.errors import ConfigError, ModelError, describe, require
 
+SMALL = 4e9  # By default, a model with fewer parameters than this is guided.
+
 
 @dataclass(frozen=True, repr=False)
 class FromEnvironment:
@@ -49,7 +51,7 @@ class LLM:
     """A model, written as `provider:name`, or as a name and the `base_url` of any chat-completions server.
 
     `api_key` may be a function, sync or async, which is asked before each request. `timeout` is for one request, in
-    seconds. `tool_protocol` is `native`, `text` (tags in the prompt, for models without tool support) or `auto`.
+    seconds. `tool_protocol` is `native`, `text` (tags in the prompt), `guided` (for a small model) or `auto`.
     `extra` is merged into the request's body last, and there a value of `None` removes a key. `headers` are sent as
     given, and kept secret. `price` is (input, output) or (input, output, cached), in dollars a million tokens.
     With `batch`, requests go through the service's batch API, at half that price.
@@ -64,7 +66,7 @@ class LLM:
         temperature: float | None = None,
         max_tokens: int | None = None,
         timeout: float | None = None,
-        tool_protocol: Literal["auto", "native", "text"] = "auto",
+        tool_protocol: Literal["auto", "native", "text", "guided"] = "auto",
         reasoning: Literal["none", "low", "medium", "high"] | None = None,
         extra: Mapping[str, Any] | None = None,
         headers: Mapping[str, str | FromEnvironment] | None = None,
@@ -77,7 +79,7 @@ class LLM:
             raise ConfigError("LLM's base_url is a string. Convert what you have to one.")
         if not (isinstance(api_key, str | FromEnvironment | None) or callable(api_key)):
             raise ConfigError("LLM's api_key is a string, or a function that returns one. Convert what you have.")
-        _check_choice("tool_protocol", tool_protocol, ("auto", "native", "text"))
+        _check_choice("tool_protocol", tool_protocol, ("auto", "native", "text", "guided"))
         _check_choice("reasoning", reasoning, ("none", "low", "medium", "high", None))
         _check_number("temperature", temperature, int | float, least=0)
         _check_number("max_tokens", max_tokens, int, least=1)
@@ -306,7 +308,7 @@ class Endpoint:
         # What the run has found out about its conversations with this model.
         self.documents = AttachmentSupport(self.provider.reads_pdfs)
         self.encoded: defaultdict[NodePath, Encoded] = defaultdict(Encoded)  # of the agents that are between rounds
-        self.sees: bool | None = None
+        self.sees = True  # Until a request with a picture has been refused.
         self.too_large: dict[NodePath, tuple[int, Failure]] = {}  # Each agent's last refused size, and the refusal.
         self.stale: set[str] = set()  # signed reasoning that the service takes no more
         self.cached_tools: dict[NodePath, tuple[ToolSpec, ...]] = {}  # those that open an agent's cached prompt
@@ -320,11 +322,17 @@ class Endpoint:
             self.state = _state_of(self.address.full_url, self.model, self.credentials.owner)
 
     @property
-    def by_text(self) -> bool:
-        """Whether tools go by the text protocol."""
+    def tool_protocol(self) -> str:
         if self.llm.tool_protocol != "auto":
-            return self.llm.tool_protocol == "text"
-        return self.provider.embedded or not self.state.has_tools
+            return self.llm.tool_protocol
+        if self.provider.embedded or 0 < (self.state.parameters or 0) < SMALL:
+            return "guided"
+        return "native" if self.state.has_tools else "text"
+
+    @property
+    def may_see(self) -> bool:
+        """True unless the provider's row, or the service itself, says that the model takes no pictures."""
+        return self.provider.sees and self.state.sees
 
     @property
     def hint(self) -> str:
@@ -436,6 +444,8 @@ def _value(given: Any) -> str:
 class ServiceState:
     limiter: Limiter = field(default_factory=Limiter)
     has_tools: bool = True
+    sees: bool = True
+    parameters: int | None = None  # The model's size, once Ollama has been asked. 0 if it did not say.
     needs: frozenset[tuple[Workaround, str]] = frozenset()  # each change that helped, and the value that it helped with
     output_limit: int | None = None  # the largest cap that the account's limit on output a minute allows
     roomy_cap: int | None = None  # a cap that worked, where the service's own was too low or ours too high

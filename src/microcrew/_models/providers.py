@@ -308,7 +308,6 @@ _ROWS = (
     ),
 )
 PROVIDERS = {provider.name: provider for provider in _ROWS}
-LOCAL = PROVIDERS["local"]
 COMPATIBLE = Provider("server")  # any chat-completions server, by `base_url`
 
 

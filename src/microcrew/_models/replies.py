@@ -301,10 +301,10 @@ _HIDDEN_CHANNELS = dict.fromkeys(("<|channel|>", "<|start|>", "to=functions."), 
 
 
 class Deltas:
-    """Nothing is shown until `after` has come. What was held back for no reason is shown by `finish`."""
+    """What was held back for no reason is shown by `finish`."""
 
-    def __init__(self, show: Callable[[str], None], has_tools: bool, after: str = "", think_tag: str = "") -> None:
-        self._show, self._has_tools, self._after = show, has_tools, after
+    def __init__(self, show: Callable[[str], None], has_tools: bool, think_tag: str = "") -> None:
+        self._show, self._has_tools, self._after = show, has_tools, ""
         self._hidden = thinking_tags(think_tag) | _HIDDEN_CHANNELS  # how a hidden part opens, and how it ends
         self._held, self._stopped = "", False
         self._shown: list[str] = []

@@ -260,7 +260,7 @@ def _another_way(endpoint: Endpoint, request: ModelRequest, failure: Failure, co
         return "Going on with the tools described in the prompt."
     if failure.kind in ("attachment", "no_vision", "overflow") and endpoint.documents.refuse(request):
         return "Going on with the text of each PDF."
-    if failure.kind == "no_vision" and not has_fallback and (count == 1 or endpoint.sees is not False):
+    if failure.kind == "no_vision" and not has_fallback and (count == 1 or endpoint.sees):
         endpoint.sees = False
         return "Going on with the text of the pictures, and without those that tools returned."
     return ""

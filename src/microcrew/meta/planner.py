@@ -7,16 +7,19 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import AfterValidator, BaseModel, Field, create_model
+from pydantic.json_schema import SkipJsonSchema
 
 from microcrew._core.calls import Function, RunFunction
 from microcrew._core.graph import Node
 from microcrew._core.scheduler import GroupState, Output, Scope, Section, Stopped, Upstream, run_node
+from microcrew._core.trace import NodeResult
 from microcrew._values import as_text, clip
 from microcrew.agent import Agent
 from microcrew.crew import Crew
 from microcrew.errors import ConfigError, NodeError
 from microcrew.events import Planned
 from microcrew.meta import prompts
+from microcrew.meta.evidence import Evidence, calculate, read_back
 from microcrew.meta.sandbox import read_source
 from microcrew.meta.toolbox import Toolbox
 from microcrew.meta.toolmaker import ACTIONS, Changes, Workshop, actions, present
@@ -60,6 +63,7 @@ class PlanningLoop(Node):
 
     async def execute(self, scope: Scope, upstream: Upstream) -> str:
         goal = scope.group.inputs["message"]
+        self.checks = scope.context.key_format >= 3  # A run that an earlier release began keeps its prompts.
         await self._open_toolbox(scope)
         async with scope.slot.lent():
             return await self._pursue(scope, goal)
@@ -72,13 +76,14 @@ class PlanningLoop(Node):
             parts = (await self._run(taught, self._planner(goal, number), attempts)).agents
             spec = as_spec(f"plan {number}", goal, parts)
             crew = self._crew(spec, parts)
-            reports, whole = await self._carry_out(scope, crew, parts)
-            with Crew(f"review {number}") as review:
-                _Judge("Judge", prompts.JUDGE, prompts.VERDICT.format(goal=goal), output=Verdict)
-            verdict: Verdict = await self._run(scope, review, reports)
-            if verdict.met:
+            whole = await self._carry_out(scope, crew)
+            results = [scope.context.options.trace.result_at((*scope.path, crew.name, part.name)) for part in parts]
+            reports = [(part.name, _report(part, did)) for part, did in zip(parts, results, strict=True)]
+            verdict = await self._judge(scope, goal, crew, number, reports)
+            if verdict.met or verdict.unchecked:
                 self.good = (spec, crew) if whole else None
-                return verdict.answer
+                unchecked = prompts.UNCHECKED.format("; ".join(verdict.unchecked))
+                return f"{verdict.answer}\n\n{unchecked}" if verdict.unchecked else verdict.answer
             attempts += [(f"plan {number}, {name}", text) for name, text in [*reports, ("Judge", verdict.answer)]]
         return prompts.NOT_MET.format(plans="1 plan" if number == 1 else f"{number} plans", answer=verdict.answer)
 
@@ -115,6 +120,8 @@ class PlanningLoop(Node):
                 agent.tools = [self.granted[name] for name in part.tools if name in self.granted]
                 if meta.ask and ask_user.name not in part.tools:
                     agent.tools += [ask_user]
+            if meta.toolbox and self.checks and calculate.__name__ not in (*self.granted, *present(earlier)):
+                agent.tools += [calculate]
             if part and part.tools and meta.toolbox:
                 workshop = Workshop(meta.toolbox, self.granted, earlier + seen[agent], meta.max_repairs)
                 agent.tools += [workshop]
@@ -122,36 +129,57 @@ class PlanningLoop(Node):
                 self.history.append(workshop.changes)
         return crew
 
-    async def _carry_out(self, scope: Scope, crew: Crew, parts: list[Part]) -> tuple[list[Section], bool]:
-        """What each part did and said, and whether all finished. Only a worker that gave up is for the judge."""
-        context, whole = scope.context, True
+    async def _carry_out(self, scope: Scope, crew: Crew) -> bool:
+        """Whether all parts finished. Only a worker that gave up is for the Judge, and any other failure stops it."""
         try:
             await self._run(scope, crew, [])
         except Stopped as stop:
+            context = scope.context
             if not stop.failures or context.halted or not all(isinstance(e, NodeError) for _, e in stop.failures):
                 raise
             if context.questions:
                 raise Stopped from None
-            whole = False
-        reports: list[Section] = []
-        for part in parts:
-            did = context.options.trace.result_at((*scope.path, crew.name, part.name))
-            calls = [call for call in did.tool_calls if call.name not in ("run_code", "install_package")]
-            lines = [f"Task: {part.task}"]
-            lines += [
-                f"Called {c.name}({clip(as_text(c.arguments), 300)}): {clip(c.result or '', 300)}" for c in calls[-20:]
-            ]
-            if part.tools and not calls:
-                lines.append("Called no tool.")
-            lines += [f"Said: {clip(did.output, 8000)}" if did.status == "done" else "It did not finish."]
-            reports.append((part.name, "\n".join(lines)))
-        return reports, whole
+            return False
+        return True
+
+    async def _judge(self, scope: Scope, goal: str, crew: Crew, number: int, reports: list[Section]) -> Verdict:
+        trace = scope.context.options.trace
+        calls = [call for one in crew.agents for call in trace.result_at((*scope.path, crew.name, one.name)).tool_calls]
+        untried = {name for name, one in present(self.history[1:]).items() if "assert" not in one.text}
+        no_source = {"write_file", "run_code", "install_package", *ACTIONS, *untried}
+        evidence = Evidence(goal, [call.result or "" for call in calls if not (call.failed or call.name in no_source)])
+        if self.checks:
+            reading = Function("read_back", lambda plan: read_back(goal, calls, self.granted.values()))
+            evidence.files = await scope.perform(RunFunction(scope.path, (number,), {}, reading))
+        for name, text in evidence.files.items():
+            reports.append((name, "This file is not there." if text is None else f"This file now holds: {text}"))
+
+        def checked(verdict: Verdict) -> Verdict:
+            unchecked = evidence.unchecked(verdict.answer) if verdict.met and self.checks else []
+            return Verdict(answer=verdict.answer, met=verdict.met and not unchecked, unchecked=unchecked)
+
+        with Crew(f"review {number}") as review:
+            output = Annotated[Verdict, AfterValidator(checked)]
+            _Judge("Judge", prompts.JUDGE, prompts.VERDICT.format(goal=goal), output=output)
+        verdict: Verdict = await self._run(scope, review, reports)
+        return verdict
 
     async def _run(self, scope: Scope, crew: Crew, shown: list[Section]) -> Any:
         plan = scope.plan.of(crew)
         scope.emit(Planned, replace(plan.outline(), after=self.previous))
         self.previous = ((plan.name, None),)
         return (await run_node(scope.enter(plan), [Output(None, tuple(shown))])).value
+
+
+def _report(part: Part, did: NodeResult) -> str:
+    calls = [call for call in did.tool_calls if call.name not in ("run_code", "install_package")]
+    lines = [f"Task: {part.task}"]
+    for call in calls[-20:]:
+        lines.append(f"Called {call.name}({clip(as_text(call.arguments), 300)}): {clip(call.result or '', 300)}")
+    if part.tools and not calls:
+        lines.append("Called no tool.")
+    lines.append(f"Said: {clip(did.output, 8000)}" if did.status == "done" else "It did not finish.")
+    return "\n".join(lines)
 
 
 # A model's plan: its schema, its checks, and the crew spec that it stands for.
@@ -170,6 +198,7 @@ class Part(BaseModel):
 class Verdict(BaseModel):
     answer: str
     met: bool
+    unchecked: SkipJsonSchema[list[str]] = []  # If the Judge said yes, what no tool bears out. It is then not `met`.
 
 
 def plan_type(tools: Sequence[str], max_agents: int) -> Any:

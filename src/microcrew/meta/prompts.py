@@ -25,14 +25,17 @@ TASK = "The team's goal: {goal}\n\nYour task: {task}"
 JUDGE = "You judge whether agents met a goal. An action counts only if a tool call did it."
 VERDICT = "Goal: {goal}\n\nGive the answer for the user, or say what is missing. Then say whether the goal is met."
 NOT_MET = "The goal was not met, after {plans}. {answer}"
+UNCHECKED = "Unchecked: {}."
 
 
-def toolmaker(others: Mapping[str, Tool], packages: bool) -> str:
+def toolmaker(others: Mapping[str, Tool], packages: bool, asserts: bool) -> str:
+    trial = "assert what it gives for two small inputs" if asserts else "call it on two example inputs"
+    examples = "assert double(4) == 8\nassert double(1) == 2" if asserts else "double(4)\ndouble(-1)"
     rules = [
         "You write one Python function, with type hints and a docstring, that returns its result. "
-        "After it, call it on two example inputs. Reply with one code block, like this:",
+        f"After it, {trial}. Reply with one code block, like this:",
         '```python\ndef double(number: int) -> int:\n    """Double a number."""\n    return number * 2\n\n'
-        "double(4)\ndouble(-1)\n```",
+        f"{examples}\n```",
         "You may import packages. If pip's name differs, say so: import bs4  # pip: beautifulsoup4"
         if packages
         else "There are no files, network, packages or yield. You may import math, re, json, datetime, collections.",
@@ -49,9 +52,8 @@ def write(name: str, purpose: str, code: str, problem: str) -> str:
 
 # Example turns for the Planner and the Judge. Each answer has the thought that led to it.
 #
-# They are turns, since a small model copies examples that stand in its instructions.
-# Every model is shown `PLANS`, whose
-# texts are hashed into call keys. The rest, and all thoughts, are for the embedded model alone.
+# They are turns, since a small model copies examples that stand in its instructions. Every model is shown `PLANS`,
+# whose texts are hashed into call keys. The rest, and all thoughts, are for guided models alone.
 
 Exchange = tuple[Message, Message]
 

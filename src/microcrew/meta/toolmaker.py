@@ -126,7 +126,8 @@ class _Toolmaker(Node):
 
     async def execute(self, scope: Scope, upstream: Upstream) -> str:
         workshop, name, code, problem, calls = self.workshop, self.wanted, self.code, self.problem, Calls(scope, 0)
-        rules = Message("system", prompts.toolmaker(self.others, bool(workshop.box._runner.venv)))
+        asserts = scope.context.key_format >= 3  # A run that an earlier release began keeps its prompts.
+        rules = Message("system", prompts.toolmaker(self.others, bool(workshop.box._runner.venv), asserts))
         while not code or workshop.repairs[name] < workshop.max_repairs:
             workshop.repairs[name] += bool(code)
             reply = await react(

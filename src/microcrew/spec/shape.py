@@ -77,7 +77,7 @@ class LLMSpec(_Spec):
     temperature: float | None = Field(None, ge=0)
     max_tokens: int | None = Field(None, ge=1)
     timeout: float | None = Field(None, gt=0)
-    tool_protocol: Literal["auto", "native", "text"] = "auto"
+    tool_protocol: Literal["auto", "native", "text", "guided"] = "auto"
     reasoning: Literal["none", "low", "medium", "high"] | None = None
     extra: dict[str, Any] | None = None
     headers: Any = None  # `LLM` checks them, since its errors show no value

@@ -17,9 +17,8 @@ from microcrew import events
 from microcrew._attachments import Attachment
 from microcrew._core.trace import Trace
 from microcrew._messages import ZERO_USAGE, Message, ModelRequest, NodePath, Reply, Usage, address, label
-from microcrew._models import local
 from microcrew._models.conversation import as_text_protocol
-from microcrew._models.providers import LOCAL
+from microcrew._models.guidance import laid_out
 from microcrew._values import as_text, clip
 from microcrew.errors import ConfigError
 from microcrew.views import pages
@@ -312,7 +311,7 @@ def transcript(row: Row) -> Iterator[Block]:
 def _as_sent(call: ModelRequest, reply: Reply) -> ModelRequest:
     if not reply.by_text:
         return call
-    return local.as_sent(call) if reply.model.split(":")[0] == LOCAL.name else as_text_protocol(call)
+    return laid_out(call) if reply.guided else as_text_protocol(call)
 
 
 def _request(number: int, facts: str, call: ModelRequest, before: ModelRequest, shortened: str) -> Iterator[Block]:

@@ -89,6 +89,7 @@ class Decoded:
     usage: Usage
     cache_writes: int | None = None
     opaque: Any = None
+    logprobs: Sequence[dict[str, Any]] = ()  # Each `token` with its `logprob`, if they were asked for.
 
 
 class Stream(Protocol):

@@ -65,6 +65,7 @@ def decode(body: dict[str, Any]) -> Decoded:
         ending="incomplete" if body.get("done") is False else body.get("done_reason"),
         usage=Usage(read, written, 1, count(body, "prompt_eval_cached_count"), None),
         opaque=thinking,
+        logprobs=body.get("logprobs") or (),
     )
 
 

@@ -125,6 +125,7 @@ def decode(body: dict[str, Any]) -> Decoded:
         usage=_usage(usage),
         cache_writes=count(usage, "prompt_tokens_details", "cache_write_tokens"),
         opaque=_echoed(said),
+        logprobs=(choice.get("logprobs") or {}).get("content") or (),
     )
 
 

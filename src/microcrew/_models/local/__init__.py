@@ -1,8 +1,6 @@
 """The embedded model. The rest of the package knows it by these functions alone, and imports them on first use."""
 
 from microcrew._models.local.files import model_file
-from microcrew._models.local.guidance import converse
-from microcrew._models.local.layout import as_sent
 from microcrew._models.local.server import start
 
-__all__ = ["as_sent", "converse", "model_file", "start"]
+__all__ = ["model_file", "start"]
