@@ -1,4 +1,5 @@
 # A personal assistant: microcrew run examples/assistant/crew.yaml --chat --quiet
+# An agent with `sees: []` is not shown the router's word, which a small model would take for a detail of its task.
 # To switch an agent off, set its `enabled` to false. The router then stops offering it.
 name: assistant
 # Given a line of thought, the embedded model answers the message instead of routing it.
@@ -15,11 +16,21 @@ agents:
       data: answers questions about a CSV file, spreadsheet or table; it also summarises a file
       todo: "the user's to-do list: adds tasks and reminders, says what is due, and marks tasks as done"
       email: reads, searches and sends the user's email
+    examples:
+      - {input: Remember that I am allergic to peanuts., output: smalltalk}
+      - {input: I must pay the rent by Monday., output: todo}
+      - {input: "What is the population of Peru?", output: web}
+      - {input: Put my address into contact.txt., output: files}
+      - {input: "What's the highest score in results.csv?", output: data}
+      - {input: Mark task 2 as done., output: todo}
+      - {input: "Where do I live?", output: smalltalk}
+      - {input: Read diary.md to me., output: files}
 
   - name: Chat
     enabled: true
     after: Router
     when: smalltalk
+    sees: []
     backstory: You are a friendly assistant with a memory. Answer briefly.
     task_description: "{message}"
     tools:
@@ -30,6 +41,7 @@ agents:
     enabled: true
     after: Router
     when: web
+    sees: []
     backstory: You search the web, and answer briefly from what you find.
     task_description: "{message}"
     tools:
@@ -40,6 +52,7 @@ agents:
     enabled: true
     after: Router
     when: files
+    sees: []
     backstory: You keep the user's files. If a detail is missing, ask the user.
     task_description: "{message}"
     tools:
@@ -51,6 +64,7 @@ agents:
     enabled: true
     after: Router
     when: data
+    sees: []
     backstory: You analyse the user's files.
     task_description: "{message}"
     tools:
@@ -62,7 +76,8 @@ agents:
     enabled: true
     after: Router
     when: todo
-    backstory: You keep the user's to-do list. If they don't say what the task is, ask them. It needs no due day.
+    sees: []
+    backstory: You keep the user's to-do list, and add what they must do. If they don't say what, ask. It needs no due day.
     task_description: "{message}"
     tools:
       - ask_user
@@ -73,6 +88,7 @@ agents:
     enabled: false # first fill in your account below, and put EMAIL_PASSWORD in .env
     after: Router
     when: email
+    sees: []
     backstory: You handle the user's email. If a detail is missing, ask the user.
     task_description: "{message}"
     tools:

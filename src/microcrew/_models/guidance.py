@@ -36,6 +36,8 @@ SURE = 0.5  # A model finds a value that it has worked out more likely than this
 LONGEST_DOUBTED = 12  # A text of more words is taken for the model's own writing.
 
 _TEXT = {"type": "string"}
+# After a result it starts from the task. Left free, it names the tool there, and then calls it again.
+_TAKING_STOCK = _TEXT | {"pattern": r'^The task asks [^"\\\n]{1,220}$'}
 _ASK = ToolSpec("ask_user", "", {"properties": {"question": _TEXT}, "required": ["question"]})
 _DEEDS = "added|booked|deleted|marked|noted|paid|recorded|remembered|removed|saved|scheduled|sent|stored"
 _CLAIM = rf"(?i)(^|\bI( have|'ve)? |\bha(s|ve) been )(\w+ly |now )?({_DEEDS})\b|\bI( will|'ll) (remember|keep that)"
@@ -73,7 +75,10 @@ class _Turn:
 
     async def call_or_answer(self) -> Reply:
         tools = {tool.name: tool for tool in self.request.tools}
-        step = await self.choose(_one_of(_step("none"), *map(_call, tools.values())))
+        steps = [_step("none"), *map(_call, tools.values())]
+        for form in steps if self.request.messages[-1].role == "tool" else ():
+            form["properties"]["need"] = _TAKING_STOCK
+        step = await self.choose(_one_of(*steps))
         if lacking := self._lacking(step):
             sources = [tool for tool in tools.values() if _may_give(tool, lacking)]
             told = " ".join([f"Nothing here gives {lacking}.", *(f"{tool.name} may give it." for tool in sources)])
@@ -157,7 +162,8 @@ class _Turn:
         if any(words & _words(other.name) for other in uncalled if _may_give(other, name)):
             return True  # "The ISBN of Emma" only describes what a tool such as `find_isbn` would give.
         said = _words(" ".join(message.content for message in messages if message.role != "system"))
-        said -= _words(f"{tool.name} {tool.description} {as_text([*(arguments | {name: ''}).values()])}")
+        others = [as_text(other) for key, other in arguments.items() if key != name and len(_words(as_text(other))) < 4]
+        said -= _words(" ".join([tool.name, tool.description, *others]))  # "Hello Nadia" says nothing that was given.
         has_source = any(len(word) > 3 or word.isdigit() for word in words & said)
         return not has_source and self._certainty_of(_json(value)) < SURE
 
@@ -176,7 +182,8 @@ def _may_give(tool: ToolSpec, argument: str) -> bool:
 
 
 def _words(text: str) -> set[str]:
-    return set(re.findall(r"\d+|[^\W\d_]+", text.casefold()))
+    """A word counts by its first five letters, so that its other forms match it."""
+    return {word if word.isdigit() else word[:5] for word in re.findall(r"\d+|[^\W\d_]+", text.casefold())}
 
 
 # What the model may write.
@@ -243,26 +250,31 @@ def _without_tools(request: ModelRequest) -> Iterator[Message]:
     if task:
         messages[task.position : task.position] = task.lesson
     for message in messages:
+        if message.role == "assistant" and message.content in (request.schema or {}).get("enum", ()):
+            message = replace(message, content=_json(message.content))  # An example's word, as the next is to be.
         if request.schema and message.reasoning:  # An earlier answer follows its thought, as the next one is to.
             message = replace(message, content=f'{{"thought": {_json(message.reasoning)}, "answer": {message.content}}}')
         yield message
 
 
 def _with_tools(request: ModelRequest) -> Iterator[Message]:
-    yield from (Message("user", message.content) for message in request.messages if message.role == "system")
+    task = request.task or Task(len(request.messages), (), "")
+    earlier, since = request.messages[: task.position], request.messages[task.position :]
+    yield from (Message("user", message.content) for message in earlier if message.role == "system")
     yield Message("user", "\n".join(["Tools:", *(_signature(one) for one in request.tools if one.name != _ASK.name)]))
-    task, reminder = request.task, ""
-    for position, message in enumerate(request.messages):
-        if message.role == "tool":
-            yield Message("user", f"{message.name} gave: {message.content}{reminder}", attachments=message.attachments)
-        elif message.role == "assistant":
+    # Earlier turns are only told. Shown as its own, an answer with no call would be a pattern to follow.
+    for message in (message for message in earlier if message.role != "system" and message.content):
+        speaker = {"user": "the user said", "assistant": "you said"}.get(message.role, f"{message.name} gave")
+        yield Message("user", f"Earlier, {speaker}: {message.content}", attachments=message.attachments)
+
+    reminder = REMINDER + textwrap.shorten(task.text, 300)
+    yield from (replace(message, content=_quoted(task)) for message in since[:1])
+    for message in since[1:]:
+        if message.role == "assistant":
             yield from _as_written(message, request.tools)
-        elif message.role == "user" and task and position > task.position:
-            yield replace(message, content=message.content + reminder)
-        elif message.role == "user":
-            own = task if task and position == task.position else Task(position, (), message.content)
-            reminder = REMINDER + textwrap.shorten(own.text, 300)
-            yield replace(message, content=_quoted(own))
+        else:
+            source = f"{message.name} gave: " if message.role == "tool" else ""
+            yield Message("user", f"{source}{message.content}{reminder}", attachments=message.attachments)
 
 
 def _quoted(task: Task) -> str:
@@ -272,9 +284,9 @@ def _quoted(task: Task) -> str:
 
 
 def _as_written(said: Message, tools: Sequence[ToolSpec]) -> Iterator[Message]:
-    """An earlier turn, letter for letter as the model wrote it, so that the server need not read it again."""
+    """A turn of this task, letter for letter as the model wrote it, so that the server need not read it again."""
     nulls = {tool.name: dict.fromkeys(tool.parameters.get("properties", ())) for tool in tools}
-    need = said.reasoning[:240] or "nothing more."
+    need = said.reasoning[:240] or "an answer."
     for call in said.tool_calls:
         yield _written(need, call.name, arguments=nulls.get(call.name, {}) | call.arguments)
     if not said.tool_calls:

@@ -12,12 +12,13 @@ from microcrew._core.trace import ToolRecord
 from microcrew.errors import ToolError
 from microcrew.meta import sandbox
 from microcrew.toolkits import Files
-from microcrew.tools import Tool
+from microcrew.tools import Tool, tool
 
 _FILE = re.compile(r"(?<![\w/.:@-])[\w./-]+\.(?:csv|html?|json|log|md|py|tsv|txt|xml|ya?ml)\b")
 _NUMBER = re.compile(r"\d{1,3}(?:,\d{3})+(?:\.\d+)?|\d+(?:\.\d+)?")
 
 
+@tool
 def calculate(expression: str) -> Any:
     """Work out any sum exactly, from a Python expression."""
     imports = "import math\nfrom math import factorial, sqrt"
@@ -57,6 +58,11 @@ class Evidence:
             for name, text in self.files.items()
             if text is not None and not self._bears_out(text)
         ]
+
+    def with_figures(self, answer: str, said: str) -> str:
+        """An answer that has dropped every figure which the last worker got from a tool gets that worker's words."""
+        figures = (_numbers(said) & _numbers(self._known)) - _numbers(self.goal)
+        return f"{answer} {said}" if figures and not figures & _numbers(answer) else answer
 
     @property
     def _known(self) -> str:

@@ -59,12 +59,15 @@ class PlanningLoop(Node):
         self.meta, self.granted, self.llm = meta, granted, meta.llm
         self.history: list[Changes] = []  # of the written tools
         self.previous: tuple[tuple[str, None], ...] = ()  # the crew that ran last, for the picture
+        self.calculator: Tool | None = None
         self.good: tuple[CrewSpec, Crew] | None = None
 
     async def execute(self, scope: Scope, upstream: Upstream) -> str:
         goal = scope.group.inputs["message"]
         self.checks = scope.context.key_format >= 3  # A run that an earlier release began keeps its prompts.
         await self._open_toolbox(scope)
+        if self.checks and self.meta.toolbox and calculate.name not in (*self.granted, *present(self.history)):
+            self.calculator, self.granted = calculate, {**self.granted, calculate.name: calculate}
         async with scope.slot.lent():
             return await self._pursue(scope, goal)
 
@@ -120,8 +123,9 @@ class PlanningLoop(Node):
                 agent.tools = [self.granted[name] for name in part.tools if name in self.granted]
                 if meta.ask and ask_user.name not in part.tools:
                     agent.tools += [ask_user]
-            if meta.toolbox and self.checks and calculate.__name__ not in (*self.granted, *present(earlier)):
-                agent.tools += [calculate]
+            is_first = part and not (part.tools and part.depends_on)  # A later one would redo the sum that it is given.
+            if is_first and self.calculator and self.calculator not in agent.tools:
+                agent.tools += [self.calculator]
             if part and part.tools and meta.toolbox:
                 workshop = Workshop(meta.toolbox, self.granted, earlier + seen[agent], meta.max_repairs)
                 agent.tools += [workshop]
@@ -144,7 +148,8 @@ class PlanningLoop(Node):
 
     async def _judge(self, scope: Scope, goal: str, crew: Crew, number: int, reports: list[Section]) -> Verdict:
         trace = scope.context.options.trace
-        calls = [call for one in crew.agents for call in trace.result_at((*scope.path, crew.name, one.name)).tool_calls]
+        results = [trace.result_at((*scope.path, crew.name, agent.name)) for agent in crew.topological_sort()]
+        calls, last_said = [call for result in results for call in result.tool_calls], str(results[-1].output or "")
         untried = {name for name, one in present(self.history[1:]).items() if "assert" not in one.text}
         no_source = {"write_file", "run_code", "install_package", *ACTIONS, *untried}
         evidence = Evidence(goal, [call.result or "" for call in calls if not (call.failed or call.name in no_source)])
@@ -156,7 +161,8 @@ class PlanningLoop(Node):
 
         def checked(verdict: Verdict) -> Verdict:
             unchecked = evidence.unchecked(verdict.answer) if verdict.met and self.checks else []
-            return Verdict(answer=verdict.answer, met=verdict.met and not unchecked, unchecked=unchecked)
+            answer = evidence.with_figures(verdict.answer, last_said) if verdict.met and self.checks else verdict.answer
+            return Verdict(answer=answer, met=verdict.met and not unchecked, unchecked=unchecked)
 
         with Crew(f"review {number}") as review:
             output = Annotated[Verdict, AfterValidator(checked)]

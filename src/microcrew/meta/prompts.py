@@ -62,7 +62,10 @@ _PHONE = (
     "get_weather: Get the weather in a city.\nfind_song: Find a song.\nplay_song: Play a song.\n"
     f"send_text: Send a text message.\n{_MAKE_TOOL}"
 )
-_OFFICE = f"look_up: Search for facts.\nopen_sheet: Read a sheet.\nstore_sheet: Save a sheet.\n{_MAKE_TOOL}"
+_OFFICE = (
+    "look_up: Search for facts.\nopen_sheet: Read a sheet.\nstore_sheet: Save a sheet.\n"
+    f"calculate: Work out any sum exactly.\n{_MAKE_TOOL}"
+)
 
 
 def _plan(tools: str, goal: str, thought: str, *parts: tuple[object, ...]) -> Exchange:
@@ -115,8 +118,8 @@ MORE_PLANS = (
     *_plan(
         _OFFICE,
         "I had 20 eggs and used 2 a day for 3 days. How many have I now?",
-        "To fetch: nothing. To work out: a small sum, by head. To do: nothing.",
-        ("Thinker", [], "expert", "I had 20 eggs and used 2 a day for 3 days. How many have I now?", []),
+        "To fetch: nothing. To work out: a sum, with calculate. To do: nothing.",
+        ("Solver", [], "expert", "I had 20 eggs and used 2 a day for 3 days. How many have I now?", ["calculate"]),
     ),
     *_plan(
         _OFFICE,

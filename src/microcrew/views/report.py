@@ -16,7 +16,7 @@ from markupsafe import Markup
 from microcrew import events
 from microcrew._attachments import Attachment
 from microcrew._core.trace import Trace
-from microcrew._messages import ZERO_USAGE, Message, ModelRequest, NodePath, Reply, Usage, address, label
+from microcrew._messages import ZERO_USAGE, Message, ModelRequest, NodePath, Reply, Task, Usage, address, label
 from microcrew._models.conversation import as_text_protocol
 from microcrew._models.guidance import laid_out
 from microcrew._values import as_text, clip
@@ -261,7 +261,9 @@ def transcript(row: Row) -> Iterator[Block]:
                 before = replace(sent, messages=(*sent.messages, reply.message))
                 if not is_agent and event.messages and event.messages[0].role != "assistant":
                     call = before = ModelRequest((), ())  # it does not go on from the last reply
-                call = ModelRequest(event.path, call.messages + event.messages, event.tools, event.schema)
+                messages = call.messages + event.messages
+                task = call.task or Task(len(messages) - 1, (), messages[-1].content if messages else "")
+                call = ModelRequest(event.path, messages, event.tools, event.schema, task=task)
                 reply = replies[requests] if requests < len(replies) else reply
                 sent = _as_sent(call, reply)
                 requests += 1
