@@ -23,5 +23,6 @@ if __name__ == "__main__":
     print(f"\n{result}\n")
     print("Tools:", ", ".join(tool.name for tool in toolbox.tools) or "none")
     print("Report:", result.report(arguments.folder / "run.html"))
-    if result.status == "done" and result["Judge"].output.met:
+    verdict = result["Judge"].output
+    if result.status == "done" and (verdict.met or verdict.unchecked):
         print("Plan:", meta.save(arguments.folder / "plan.yaml"))

@@ -46,6 +46,7 @@ class Say:
     cut_off: bool = False
     headers: dict = field(default_factory=dict)
     delay: float = 0
+    logprobs: Any = None  # They are sent only if they are asked for.
 
 
 @dataclass
@@ -83,6 +84,7 @@ class ModelServer:
     def __init__(self, reply=None, ssl=None):
         self.reply, self.requests, self.ssl = reply, [], ssl
         self.capabilities = ["completion", "vision"]  # of every model, as Ollama lists them
+        self.parameters = 70_000_000_000
         self.refusal = lambda _: None  # gives the error for a request that the real service would not take
         # A process remembers what it learnt about an address, and a port can come round again.
         self.key = f"key-{next(_numbers):06}-{id(self):x}"
@@ -116,7 +118,8 @@ class ModelServer:
 
     async def _handle(self, http):
         if http.path.endswith("/api/show"):
-            return web.json_response({"capabilities": self.capabilities})
+            size = {"general.parameter_count": self.parameters}
+            return web.json_response({"capabilities": self.capabilities, "model_info": size})
         body = Request(json.loads(await http.read() or "{}"))
         body.headers, body.path, body.query = http.headers, http.path, dict(http.query)
         self.requests.append(body)
@@ -213,6 +216,10 @@ def render(reply, body):
         usage = len(json.dumps(body.get("messages") or body.get("input"))) // 4, len(reply.text.split()) + len(calls)
     form = {"chat": _ollama, "responses": _responses, "messages": _messages}.get(body.path.split("/")[-1], _chat)
     whole, events = form(reply.text, calls, usage, reply.cut_off)
+    if body.get("logprobs") and form is _ollama:
+        whole["logprobs"] = reply.logprobs
+    elif body.get("logprobs"):
+        whole["choices"][0]["logprobs"] = {"content": reply.logprobs}
     return Raw(200, whole, reply.headers, reply.delay, events=events if body.get("stream") else None)
 
 

@@ -4,6 +4,7 @@ from microcrew.meta import MetaAgent
 from microcrew.testing import ScriptedLLM
 
 MET = {"answer": "All done.", "met": True}
+UNCHECKED = "All done.\n\nUnchecked: no tool confirmed the answer."
 
 
 def part(name, *tools, after=(), task=""):
@@ -16,7 +17,9 @@ def plan(*parts):
 
 
 def code(name, body, head=""):
-    return f'Here:\n```python\n{head}def {name}(n: int) -> int:\n    """Compute."""\n    {body}\n\n{name}(3)\n```'
+    return (
+        f'Here:\n```python\n{head}def {name}(n: int) -> int:\n    """Compute."""\n    {body}\n\nassert {name}(3)\n```'
+    )
 
 
 def meta_with(script, tools=(), **settings):

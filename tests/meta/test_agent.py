@@ -9,7 +9,7 @@ from microcrew import Budget, ConfigError, Crew, GraphError, ModelError, RunErro
 from microcrew.meta import MetaAgent
 from microcrew.testing import ScriptedLLM, call
 from microcrew.toolkits import Files, Web
-from tests.meta.story import MET, asked, code, meta_with, part, plan
+from tests.meta.story import MET, UNCHECKED, asked, code, meta_with, part, plan
 from tests.search_server import search_server
 
 NOT_MET = {"answer": "The file is missing.", "met": False}
@@ -43,7 +43,7 @@ def test_it_works_without_the_extras(monkeypatch):
     for module in ("ddgs", "pydantic_monty"):
         monkeypatch.setitem(sys.modules, module, None)
     llm = ScriptedLLM([plan(part("W")), "4", "4", MET])
-    assert MetaAgent(llm=llm, verbose=False).run("Add.").output == "All done."
+    assert MetaAgent(llm=llm, verbose=False).run("Add.").output == UNCHECKED
     assert "web_search" not in llm.requests[0].prompt and "make_tool" not in llm.requests[0].messages[-1].content
 
 
@@ -84,7 +84,7 @@ def test_independent_workers_run_at_the_same_time():
 )
 def test_an_invalid_plan_goes_back_with_its_error(bad, words):
     meta = meta_with({"Planner": [bad, plan(part("W", "make_tool"))], "W": "ok"})
-    assert meta.run("Work.").output == "All done."
+    assert meta.run("Work.").output == UNCHECKED
     assert words in asked(meta, "Planner")[1].messages[-1].content
 
 
@@ -93,7 +93,8 @@ def test_it_plans_again_with_what_went_wrong(tmp_path):
     meta = meta_with({"Planner": plans, "W": ["I saved it.", WRITE, "ok"], "Judge": [NOT_MET, MET]}, [Files(tmp_path)])
     result = meta.run("Save it.")
     assert all(words in asked(meta, "Planner")[1].prompt for words in ("Called no tool.", "The file is missing."))
-    assert (result["plan 1", "W"].output, result["W"].output, result.output) == ("I saved it.", "ok", "All done.")
+    assert (result["plan 1", "W"].output, result["W"].output) == ("I saved it.", "ok")
+    assert result.output.startswith("All done.")
 
 
 def test_after_its_last_plan_it_says_what_it_could_not_do(tmp_path):
@@ -112,7 +113,7 @@ def test_one_budget_covers_it_all_and_a_failing_service_is_not_planned_around():
         meta.run("Add.")
     with pytest.raises(RunError, match="service is down"):
         meta.run("Add.", resume=meta.last_result)
-    assert meta.run("Add.", resume=meta.last_result).output == "All done." and len(asked(meta, "Planner")) == 1
+    assert meta.run("Add.", resume=meta.last_result).output == UNCHECKED and len(asked(meta, "Planner")) == 1
 
 
 def test_braces_in_the_goal_or_the_plan_stay_text():
@@ -159,7 +160,7 @@ def test_a_saved_plan_names_a_modules_function_and_flags_a_tool_that_it_cannot_n
     with pytest.warns(UserWarning, match="Replace careful under"):
         file = meta.save(tmp_path / "plan.yaml")
     file.write_text(file.read_text().replace("  - careful\n", ""))
-    first, second = Crew.from_yaml(file).agents[0].tools
+    first, second, _ = Crew.from_yaml(file).agents[0].tools
     assert first.fn is boil and (second.name, second.fn.__self__.max_results) == ("fetch_page", 2)
 
 
@@ -170,12 +171,12 @@ def test_the_example_leaves_its_tool_its_plan_and_its_report(tmp_path, monkeypat
     monkeypatch.setattr(sys, "argv", ["meta_agent.py", "--folder", str(tmp_path)])
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "meta_agent.py"), run_name="__main__")
     assert "square" in (tmp_path / "run.html").read_text("utf-8")
-    assert Crew.from_yaml(tmp_path / "plan.yaml").agents[0].tools[0].run(n=3) == 9
+    assert Crew.from_yaml(tmp_path / "plan.yaml").agents[0].tools[-1].run(n=3) == 9
 
 
 def test_a_tool_listed_among_the_dependencies_costs_no_second_plan():
     meta = meta_with({"Planner": [plan(part("W", "make_tool", after=["make_tool"]))], "W": "ok"})
-    assert meta.run("Work.").output == "All done."
+    assert meta.run("Work.").output == UNCHECKED
 
 
 def test_the_planner_is_shown_the_schema_only_after_an_invalid_plan():

@@ -19,10 +19,10 @@ def test_a_missing_tool_is_made_fails_is_repaired_and_is_used(tmp_path):
     worker = [MAKE, call("square", n=0), repair, call("square", n=12), lambda request: request.messages[-1].content]
     meta = meta_with({"Planner": ALONE, "W": worker, "Toolmaker": written}, toolbox=tmp_path, max_concurrency=1)
     result = meta.run("Square 12.")
-    assert (result.output, result["W"].output, meta.llm.unused) == ("All done.", "144", [])
+    assert (result.output, result["W"].output, meta.llm.unused) == ("All done. 144", "144", [])
     assert [one.failed for one in result["W"].tool_calls] == [False, True, False, False]
     first, second, *_ = map(offered, asked(meta, "W"))
-    assert first == ["ask_user", "make_tool"] and {"square", "repair_tool", "remove_tool"} < set(second)
+    assert first == ["ask_user", "calculate", "make_tool"] and {"square", "repair_tool", "remove_tool"} < set(second)
     _, retry, repaired = asked(meta, "Toolmaker")
     assert "NameError" in retry.prompt and "It fails on 0." in repaired.prompt and "n ** 3" in repaired.prompt
     assert Toolbox(tmp_path).tools[0].run(n=0) == 0

@@ -115,7 +115,7 @@ def test_llama_cpp_accepts_the_grammar_of_an_awkward_schema():
     with Crew(llm=LLM(f"local:{TINY}", max_tokens=4), verbose=False) as crew:
         Agent("A", "", "Do it.", tools=tool)
     reply = next(event.reply for event in crew.stream() if event.kind == "model_finished")
-    assert reply.message.content.startswith("Need: ")
+    assert reply.message.content.lstrip("{ \n").startswith('"')
 
 
 @pytest.mark.model

@@ -189,11 +189,3 @@ def test_deltas_add_up_to_the_answer_however_the_reply_is_split(reasoning, answe
     content = normalised(Message("assistant", text), ModelRequest((), (), (ToolSpec("add", "", {}),))).content
     deltas.finish(content)
     assert "".join(pieces) == content and "Secret" not in content
-
-
-def test_of_the_embedded_models_guided_replies_only_the_answer_is_streamed(at, monkeypatch):
-    service = at(streamed=True)
-    monkeypatch.setattr("microcrew._models.local.start", lambda model: (service.server.url, "key"))
-    replies = 'Need: the sum.\nTool: add {"a": 1, "b": 2}', "Need: nothing more.\nTool: none\nIt is 3."
-    assert service.run(*replies, tools=service.add, llm="local").output == "It is 3."
-    assert [event.text for event in service.of("text_delta")] == ["It", " is", " 3."]

@@ -56,8 +56,8 @@ def ollama(host, monkeypatch):
     return lambda name, **settings: LLM(f"ollama:{name}", **{"temperature": 0, "max_tokens": 80, **settings})
 
 
-@pytest.mark.parametrize(("model", "by_text"), [("with-tools", False), ("plain", True)])
-def test_a_crew_uses_a_tool_by_native_calls_and_by_the_fall_back_to_text(ollama, model, by_text):
+@pytest.mark.parametrize(("model", "protocol"), [("with-tools", "native"), ("plain", "text"), ("plain", "auto")])
+def test_a_crew_uses_a_tool_by_native_calls_by_text_and_by_default_with_guidance(ollama, model, protocol):
     asked = []
 
     def get_temperature(city: str) -> str:
@@ -65,7 +65,7 @@ def test_a_crew_uses_a_tool_by_native_calls_and_by_the_fall_back_to_text(ollama,
         asked.append(city)
         return "It is 17 degrees."
 
-    with Crew(llm=ollama(model), verbose=False) as crew:
+    with Crew(llm=ollama(model, tool_protocol=protocol), verbose=False) as crew:
         guide = Agent("Guide", "You know maps.", "Name the capital of Portugal.", output=Literal["Lisbon", "Oslo"])
         guide >> Agent(
             "Reporter", "You use tools.", "Get that city's temperature.", tools=get_temperature, max_rounds=1
@@ -74,8 +74,8 @@ def test_a_crew_uses_a_tool_by_native_calls_and_by_the_fall_back_to_text(ollama,
     result = events[-1].result
     assert result.status == "done", result.error
     assert result["Guide"].output == "Lisbon" and asked[:1] == ["Lisbon"] and result.usage.input_tokens > 0
-    assert [event.reply.by_text for event in events if event.kind == "model_finished"][1] == by_text
-    assert any(event.kind == "retrying" and "support tools" in event.reason for event in events) == by_text
+    reply = [event.reply for event in events if event.kind == "model_finished"][1]
+    assert (reply.by_text, reply.guided) == (protocol != "native", protocol == "auto")
     deltas = [event.text for event in events if event.kind == "text_delta" and event.node == "Reporter"]
     assert len(deltas) > 1 and "".join(deltas).endswith(result.output)
     assert "17" in result.output

@@ -46,6 +46,13 @@ def test_a_crew_reads_a_word_from_each_picture(host, model, path):
     assert "HARBOUR" in first.upper() and "LEMON" in second.upper()
 
 
-def test_a_model_that_cannot_see_is_an_error_and_gives_no_answer(host):
+def test_a_model_that_cannot_see_is_given_the_pictures_words(host):
+    assert (
+        "LEMON"
+        in read(LLM("ollama:blind", base_url=host, temperature=0, max_tokens=40), sign("LEMON", "PNG"))[0].upper()
+    )
+
+
+def test_with_no_words_in_the_picture_that_is_an_error_and_gives_no_answer(host):
     with pytest.raises(RunError, match="can't see pictures"):
-        read(LLM("ollama:blind", base_url=host, max_tokens=40), sign("LEMON", "PNG"))
+        read(LLM("ollama:blind", base_url=host, max_tokens=40), sign("", "PNG"))

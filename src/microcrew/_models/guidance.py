@@ -89,7 +89,7 @@ class _Turn:
         if step["tool"] == "none":
             return self._without_false_claim(await self.answer())
         if step["tool"] == _ASK.name and _ASK.name not in tools:
-            return self._said(step["arguments"]["question"])
+            return self._said(step["arguments"].get("question", ""))
         given = {name: value for name, value in step["arguments"].items() if value is not None}
         return self._said("", tool_calls=(tool_call(step["tool"], given),))
 
@@ -112,11 +112,11 @@ class _Turn:
         self.tokens = []
         text = split_reasoning((await self._send(schema, told, self.tokens)).message.content)[1].strip()
         try:
-            chosen: dict[str, Any] = DECODER.decode(text)
-        except ValueError:
+            chosen: dict[str, Any] = {**DECODER.decode(text)}
+        except (ValueError, TypeError):
             raise _Unreadable from None
-        forms = schema.get("anyOf", [schema])
-        if not (isinstance(chosen, dict) and any([*chosen] == form["required"] for form in forms)):
+        has_its_keys = any({*chosen} == {*form["required"]} for form in schema.get("anyOf", [schema]))
+        if not (has_its_keys and isinstance(chosen.get("arguments", {}), dict)):
             raise _Unreadable
         self.thought = chosen.get("thought") or chosen.get("need", "")
         self.messages.append(Message("assistant", text))
@@ -192,7 +192,7 @@ def _words(text: str) -> set[str]:
 def _object(properties: dict[str, Any]) -> dict[str, Any]:
     """The definitions of a recursive type move to the root, where its references look for them."""
     schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
-    return schema | {"$defs": rule["$defs"] for rule in properties.values() if "$defs" in rule}
+    return schema | {key: named for rule in properties.values() for key, named in rule.items() if key == "$defs"}
 
 
 def _one_of(*steps: dict[str, Any]) -> dict[str, Any]:
@@ -253,7 +253,9 @@ def _without_tools(request: ModelRequest) -> Iterator[Message]:
         if message.role == "assistant" and message.content in (request.schema or {}).get("enum", ()):
             message = replace(message, content=_json(message.content))  # An example's word, as the next is to be.
         if request.schema and message.reasoning:  # An earlier answer follows its thought, as the next one is to.
-            message = replace(message, content=f'{{"thought": {_json(message.reasoning)}, "answer": {message.content}}}')
+            message = replace(
+                message, content=f'{{"thought": {_json(message.reasoning)}, "answer": {message.content}}}'
+            )
         yield message
 
 
@@ -316,5 +318,5 @@ def _json(value: Any) -> str:
 @functools.cache
 def _lesson() -> list[Message]:
     text = files(__package__).joinpath("lesson.txt").read_text("utf-8")
-    _, *parts = re.split(r"^== (\w+)\n", text, flags=re.MULTILINE)
-    return [Message(role, content.strip()) for role, content in zip(parts[::2], parts[1::2], strict=True)]
+    parts: list[Any] = re.split(r"^== (\w+)\n", text, flags=re.MULTILINE)
+    return [Message(role, content.strip()) for role, content in zip(parts[1::2], parts[2::2], strict=True)]

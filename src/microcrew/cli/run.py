@@ -95,7 +95,8 @@ def meta(args: argparse.Namespace) -> int:
     agent.budget = budget_of(args, None)
     if (code := _conduct(args, agent, args.query)) != DONE:
         return code
-    if not (agent.last_result and agent.last_result["Judge"].output.met):
+    verdict = agent.last_result and agent.last_result["Judge"].output
+    if not (verdict and (verdict.met or verdict.unchecked)):
         return FAILED
     if args.save:
         agent.save(args.save)

@@ -79,5 +79,5 @@ def _numbers(text: str) -> set[Decimal]:
     return {Decimal(number.replace(",", "")) for number in _NUMBER.findall(text)}
 
 
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"\w+", text.casefold()))
+def _words(text: str) -> set[str | Decimal]:
+    return {*re.findall(r"[^\W\d]+", text.casefold()), *_numbers(text)}

@@ -152,7 +152,8 @@ class PlanningLoop(Node):
         calls, last_said = [call for result in results for call in result.tool_calls], str(results[-1].output or "")
         untried = {name for name, one in present(self.history[1:]).items() if "assert" not in one.text}
         no_source = {"write_file", "run_code", "install_package", *ACTIONS, *untried}
-        evidence = Evidence(goal, [call.result or "" for call in calls if not (call.failed or call.name in no_source)])
+        sources = [call for call in calls if not (call.failed or call.name in no_source)]
+        evidence = Evidence(goal, [one.result or "" for one in sources if one.arguments != {"expression": one.result}])
         if self.checks:
             reading = Function("read_back", lambda plan: read_back(goal, calls, self.granted.values()))
             evidence.files = await scope.perform(RunFunction(scope.path, (number,), {}, reading))
@@ -204,7 +205,8 @@ class Part(BaseModel):
 class Verdict(BaseModel):
     answer: str
     met: bool
-    unchecked: SkipJsonSchema[list[str]] = []  # If the Judge said yes, what no tool bears out. It is then not `met`.
+    # If the Judge said yes, what no tool bears out. The goal is then not `met`.
+    unchecked: SkipJsonSchema[list[str]] = Field([], repr=False)
 
 
 def plan_type(tools: Sequence[str], max_agents: int) -> Any:
