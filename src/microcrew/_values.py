@@ -157,7 +157,13 @@ def _form_of(kind: type) -> Form | None:
 
 def fields_of(value: Any) -> dict[str, Any]:
     """A dataclass's fields. Unlike `dataclasses.asdict`, it copies nothing."""
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    kind: Any = type(value)
+    return {name: getattr(value, name) for name in _field_names(kind)}
+
+
+@lru_cache(maxsize=1024)
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
 
 
 class Withheld:
@@ -400,6 +406,7 @@ def without(secrets: Iterable[str], text: str) -> str:
 
 # Tables and arrays print with their middle left out. Each of these methods gives all of one.
 _WHOLE = ("to_csv", "write_csv", "to_pylist", "tolist")
+_AS_THEY_ARE = SCALARS - {float}
 
 
 def jsonable(value: Any, attachments: list[Attachment] | None = None, other: Callable[[Any], Any] = str) -> Any:
@@ -409,10 +416,15 @@ def jsonable(value: Any, attachments: list[Attachment] | None = None, other: Cal
     """
     if type(value) in SCALARS:
         return None if value != value and attachments is not None else value  # A model is shown NaN as null.
-    if isinstance(value, list | tuple):
-        return [jsonable(item, attachments, other) for item in value]
+    if isinstance(value, (list, tuple)):
+        return [item if type(item) in _AS_THEY_ARE else jsonable(item, attachments, other) for item in value]
     if isinstance(value, dict):
-        return {_as_key(key): jsonable(item, attachments, other) for key, item in value.items()}
+        return {
+            key if type(key) is str else as_text(key): (
+                item if type(item) in _AS_THEY_ARE else jsonable(item, attachments, other)
+            )
+            for key, item in value.items()
+        }
     if isinstance(value, Attachment):
         if attachments is None:
             return value.as_json()
@@ -439,10 +451,6 @@ def jsonable(value: Any, attachments: list[Attachment] | None = None, other: Cal
         return to_jsonable_python(value, fallback=without_json, context={Attachment: without_json})
     except ValueError:  # It holds itself, or bytes that are no text.
         return str(value)
-
-
-def _as_key(key: Any) -> str:
-    return key if type(key) is str else as_text(key)
 
 
 def _decoded(data: bytes | bytearray) -> str:

@@ -88,7 +88,7 @@ class Agent(NodeWithOutput, RunsTables, Generic[OutputT]):
     kind = "agent"
     uses_model = True
     describes_output = True  # whether the prompt describes a typed output
-    few_shot_turns: tuple[Message, ...] = ()  # Example turns that only the embedded model is shown.
+    few_shot_turns: tuple[Message, ...] = ()  # Example turns that only a guided model is shown.
 
     @overload  # With a class as `output`, a type checker knows what the agent gives.
     def __init__(

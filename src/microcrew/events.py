@@ -13,6 +13,7 @@ from microcrew._values import adapter, jsonable
 __all__ = [
     "Answered",
     "Asked",
+    "BatchWaiting",
     "Compacted",
     "Event",
     "FellBack",

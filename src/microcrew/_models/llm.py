@@ -292,16 +292,15 @@ class Endpoint:
         # A server on the user's own machine takes one request at a time, and the others queue.
         self.timeout = llm.timeout or (1800.0 if self.provider.self_hosted else 300.0)
         self.identity = llm.identity()
-        self.format = cast(Format, importlib.import_module(f"microcrew._models.formats.{self.provider.format}"))
+        self.format = _format(self.provider.format)
         self.network = transport.network_settings()
-        self.state = ServiceState()
         self.problem = ""
         given = (llm.base_url or "").strip() or first_set(self.provider.url_variables) or self.provider.url
         try:
             self.aim(self.provider.read_url(given) if given else "")
             self._check()
         except ConfigError as error:
-            self.problem = str(error)
+            self.problem, self.state = str(error), ServiceState()
         self.issuer = f"{self.name} at {self.address.url}" if llm.base_url else self.name
         self.prices = Prices(llm, self.address)
 
@@ -318,8 +317,8 @@ class Endpoint:
         self.address = read_address(url, self.provider.path)
         self.credentials = Credentials(self.llm, self.provider, self.address)
         self.credentials.key = key or self.credentials.key
-        if not isinstance(self.llm, InProcessLLM):
-            self.state = _state_of(self.address.full_url, self.model, self.credentials.owner)
+        account = (self.address.full_url, self.model, self.credentials.owner)
+        self.state = ServiceState() if isinstance(self.llm, InProcessLLM) else _state_of(*account)
 
     @property
     def tool_protocol(self) -> str:
@@ -358,6 +357,11 @@ class Endpoint:
             raise ConfigError(f"{self.name} needs a key. Set {variable}, or pass LLM(..., api_key=...).{self.hint}")
         if self.hint and self.address.url == provider.url:  # a gateway may know such a name
             raise ConfigError(f'"{self.model}" seems to be another provider\'s model, so nothing was sent.{self.hint}')
+
+
+@functools.cache
+def _format(name: str) -> Format:
+    return cast(Format, importlib.import_module(f"microcrew._models.formats.{name}"))
 
 
 # A model's key and headers: where they come from, how they are sent, and keeping them out of all that is shown.

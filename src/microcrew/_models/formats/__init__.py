@@ -180,12 +180,10 @@ def body_of(
         encoded=endpoint.encoded[request.path],
     )
     body = endpoint.format.encode(prompt) | {key: value for key, value in extra.items() if key != "stop"}
-    fields = (
-        b"%s:%s" % (to_json(key), value if isinstance(value, bytes) else to_json(value))
-        for key, value in _merged(body, llm.extra).items()
-        if value is not None
-    )
-    return b"{%s}" % b",".join(fields)
+    body = _merged(body, llm.extra) if llm.extra else body
+    plain = to_json({key: value for key, value in body.items() if not (value is None or type(value) is bytes)})
+    encoded = [b'"%s":%s' % (key.encode(), value) for key, value in body.items() if type(value) is bytes]
+    return b"{%s}" % b",".join(filter(None, [plain[1:-1], *encoded]))
 
 
 def _schema(endpoint: Endpoint, request: ModelRequest, needed: Collection[Workaround]) -> dict[str, Any] | None:
@@ -246,7 +244,7 @@ def _with_items(schema: Any) -> Any:
         return [_with_items(part) for part in schema]
     if not isinstance(schema, dict):
         return schema
-    copy = {key: _with_items(value) for key, value in schema.items()}
+    copy = {key: value if type(value) is str else _with_items(value) for key, value in schema.items()}
     if copy.get("type") in ("array", ["array", "null"]):
         copy.setdefault("items", {"anyOf": copy["prefixItems"]} if copy.get("prefixItems") else {})
     return copy
