@@ -87,9 +87,8 @@ class RunsTables:
 
 
 def _table_run(*arguments: Any, **options: Any) -> Any:
-    return pkgutil.resolve_name("microcrew._tables.each:TableRun")(
-        *arguments, **options
-    )  # Importing it here would make a circle.
+    table_run = pkgutil.resolve_name("microcrew._tables.each:TableRun")  # Importing it here would make a circle.
+    return table_run(*arguments, **options)
 
 
 @dataclass(kw_only=True)

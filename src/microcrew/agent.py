@@ -201,25 +201,15 @@ class Agent(NodeWithOutput, RunsTables, Generic[OutputT]):
         """Run this agent alone, on its `context`. Returns its output, and hands that to each dependent."""
         return self._hand_on(self._alone(inputs, session, verbose, deps, llm, budget, history).run())
 
-    async def arun(
-        self,
-        inputs: Inputs = None,
-        *,
-        session: str | None = None,
-        verbose: bool = True,
-        deps: Mapping[str, Any] | None = None,
-        llm: LLMLike = None,
-        budget: Budget | None = None,
-        history: History = None,
-    ) -> OutputT:
-        """`run`, on the caller's event loop."""
-        return self._hand_on(await self._alone(inputs, session, verbose, deps, llm, budget, history).arun())
+    async def arun(self, inputs: Inputs = None, **options: Any) -> OutputT:
+        """`run`, on the caller's event loop. It takes the same arguments."""
+        return self._hand_on(await self._alone(inputs, **options).arun())
 
     def _alone(
         self,
         inputs: Inputs,
-        session: str | None,
-        verbose: bool,
+        session: str | None = None,
+        verbose: bool = True,
         deps: Mapping[str, Any] | None = None,
         llm: LLMLike = None,
         budget: Budget | None = None,

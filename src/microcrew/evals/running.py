@@ -69,21 +69,9 @@ def evaluate(
     return job.shown(job.evaluate())
 
 
-async def aevaluate(
-    crew: Crew | Agent[Any],
-    cases: Cases,
-    score: Scores = None,
-    *,
-    repeats: int = 1,
-    resume: Evaluation | Result | None = None,
-    store: Store | str | os.PathLike[str] | None = None,
-    budget: Budget | None = None,
-    llm: LLMLike = None,
-    engine: str | None = None,
-    verbose: bool = True,
-) -> Evaluation:
-    """`evaluate`, on the caller's event loop."""
-    job = Job(crew, cases, score, repeats, resume, store, budget, llm, engine, verbose)
+async def aevaluate(crew: Crew | Agent[Any], cases: Cases, score: Scores = None, **options: Any) -> Evaluation:
+    """`evaluate`, on the caller's event loop. It takes the same arguments."""
+    job = Job(crew, cases, score, **options)
     return job.shown(await job.aevaluate())
 
 
