@@ -32,8 +32,8 @@ NOTHING_DONE = "No tool was called, so nothing was done."
 
 THOUGHT: dict[str | None, int] = {"low": 800, "medium": 2400, "high": 6000}  # Characters, for each `reasoning=`.
 ROOM_FOR_THOUGHT = 256  # Under this `max_tokens`, a thought that nobody asked for might crowd out the answer.
-SURE = 0.5  # A model finds a value that it has worked out more likely than this, and one that it invents less.
-LONGEST_DOUBTED = 12  # A text of more words is taken for the model's own writing.
+SURE = 0.75  # A model finds a value that it has worked out more likely than this, and one that it invents less.
+
 
 _TEXT = {"type": "string"}
 # After a result it starts from the task. Left free, it names the tool there, and then calls it again.
@@ -155,15 +155,15 @@ class _Turn:
 
     def _is_made_up(self, tool: ToolSpec, name: str, arguments: dict[str, Any]) -> bool:
         value, messages = arguments.get(name), self.request.messages
-        if value is None or len(as_text(value).split()) > LONGEST_DOUBTED:
-            return value is None
+        if value is None:
+            return True
         words = _words(as_text(value))
         uncalled = [other for other in self.request.tools if all(other.name != one.name for one in messages)]
-        if any(words & _words(other.name) for other in uncalled if _may_give(other, name)):
+        if len(words) <= 12 and any(words & _words(other.name) for other in uncalled if _may_give(other, name)):
             return True  # "The ISBN of Emma" only describes what a tool such as `find_isbn` would give.
         said = _words(" ".join(message.content for message in messages if message.role != "system"))
         others = [as_text(other) for key, other in arguments.items() if key != name and len(_words(as_text(other))) < 4]
-        said -= _words(" ".join([tool.name, tool.description, *others]))  # "Hello Nadia" says nothing that was given.
+        said -= _words(" ".join([tool.name, *others]))  # "Hello Nadia" says nothing that was given.
         has_source = any(len(word) > 3 or word.isdigit() for word in words & said)
         return not has_source and self._certainty_of(_json(value)) < SURE
 
