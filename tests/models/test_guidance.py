@@ -84,6 +84,12 @@ def test_a_small_model_is_guided_alike_on_each_server(server, guided):
     assert offered(server.requests[0]) == ["none", "add"] and "tools" not in server.requests[0]
 
 
+def test_ollama_does_not_penalise_an_argument_for_repeating_the_task(server):
+    server.parameters, server.reply = 3_000_000_000, [*ANSWER]
+    run(LLM("ollama:small", base_url=server.root))
+    assert [request["options"].get("repeat_penalty") for request in server.requests] == [1, None]
+
+
 @pytest.mark.parametrize(("parameters", "protocol"), [(8_000_000_000, "auto"), (0, "auto"), (3_000_000_000, "native")])
 def test_a_large_model_on_ollama_is_not_guided_nor_one_that_says_otherwise(server, parameters, protocol):
     server.parameters, server.reply = parameters, "It is 3."

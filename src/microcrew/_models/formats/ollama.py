@@ -22,6 +22,7 @@ def encode(prompt: Prompt) -> dict[str, Any]:
         "temperature": prompt.temperature,
         "num_predict": prompt.max_tokens,
         "stop": prompt.stop,
+        "repeat_penalty": 1 if prompt.schema else None,  # Ollama's own keeps a model from copying a name into JSON.
     }
     return {
         "model": prompt.model,
