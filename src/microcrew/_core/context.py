@@ -421,8 +421,6 @@ class RunContext:
         def left_running(thread: Future[Any]) -> None:
             self.journal.unfinished[key.name] = Unfinished(call, thread)
 
-        if isinstance(call, AskModel):
-            return self.client.request(call.llm, call, self.emitter(call.path))
         overdue = self._overdue.setdefault(call.path, {})
         copy = functools.partial(self.journal.copy_for, call.path)
         return call.execute(

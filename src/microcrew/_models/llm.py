@@ -331,7 +331,7 @@ class Endpoint:
     @property
     def may_see(self) -> bool:
         """True unless the provider's row, or the service itself, says that the model takes no pictures."""
-        return self.provider.sees and self.state.sees
+        return self.provider.sees and self.state.sees and self.sees
 
     @property
     def hint(self) -> str:
