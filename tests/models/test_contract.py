@@ -113,7 +113,8 @@ def test_the_reasoning_effort_is_said_in_each_services_way(provider):
 
 
 def test_headers_and_a_key_from_a_function_go_with_each_request(provider):
-    keys = iter(["first-token", "second-token"])
+    for_look_up = ["token-to-ask-for-the-models-size"] * (provider.provider == "ollama")
+    keys = iter([*for_look_up, "first-token", "second-token"])
     llm = provider.llm(api_key=lambda: next(keys), headers={"X-Team": "search"})
     provider.run(tool_call("add", a=1, b=2), "3", tools=provider.add, llm=llm)
     sent = [(request.headers["Authorization"], request.headers["X-Team"]) for request in provider.requests]
