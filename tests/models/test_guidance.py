@@ -124,6 +124,12 @@ def test_with_reasoning_the_embedded_model_thinks_before_a_plain_answer(server):
     assert (text, result["A"].messages[-1].reasoning, result.usage.requests) == ("It is 3.", "One and two.", 1)
 
 
+def test_after_its_thought_a_model_with_tools_is_given_a_turn_of_its_own(server):
+    server.reply = ['{"thought": "One and two."}', *ANSWER]
+    assert run(LLM("local", reasoning="low")).output == "It is 3."
+    assert [request["messages"][-1]["role"] for request in server.requests] == ["user"] * 3
+
+
 def test_a_model_that_repeats_itself_stays_within_a_budget_of_requests(server):
     server.reply = ADD
     with pytest.raises(RunError, match="budget"):

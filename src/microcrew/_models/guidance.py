@@ -78,7 +78,7 @@ class _Turn:
         steps = [_step("none"), *map(_call, tools.values())]
         for form in steps if self.request.messages[-1].role == "tool" else ():
             form["properties"]["need"] = _TAKING_STOCK
-        step = await self.choose(_one_of(*steps))
+        step = await self.choose(_one_of(*steps), "Go on." if self.replies else "")  # It may have thought first.
         if lacking := self._lacking(step):
             sources = [tool for tool in tools.values() if _may_give(tool, lacking)]
             told = " ".join([f"Nothing here gives {lacking}.", *(f"{tool.name} may give it." for tool in sources)])
